@@ -1,0 +1,1 @@
+"""PyTorch CPU tensors through oneDNN."""

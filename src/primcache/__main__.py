@@ -1,0 +1,3 @@
+from primcache.cli import main
+
+main(prog_name="primcache")

@@ -2,8 +2,14 @@
 
 import click
 
+from primcache.cli import report, run
+
 
 @click.group()
 @click.version_option(package_name="primcache")
 def main() -> None:
     """Explain oneDNN cache misses, and check primcache on this machine."""
+
+
+main.add_command(report.report)
+main.add_command(run.run)

@@ -1,0 +1,73 @@
+"""Reports on verbose logs: why oneDNN's and primcache's caches missed, and what to change.
+
+Pure Python. Neither torch nor oneDNN is needed to read a log.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from primcache.events import LINE_EVENTS, Event, format_line
+from primcache.report._analyse.figures import figures
+from primcache.report._read.log import Log
+from primcache.report._render.text import render_text
+
+__all__ = ["Report", "from_events", "read"]
+
+
+class Report:
+    """A verdict and findings by cost. `str(report)` is the text for a terminal.
+
+    Get one from `read` or from a recording.
+    """
+
+    def __init__(self, figures: dict[str, Any]) -> None:
+        self._figures = figures
+
+    def __str__(self) -> str:
+        return render_text(self._figures)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form, as a copy that the caller may change."""
+        return copy.deepcopy(self._figures)
+
+    def to_html(self) -> str:
+        """One self-contained page, with charts."""
+        # Importing jinja2 takes longer than reading most logs.
+        from primcache.report._render.page import render_html
+
+        return render_html(self._figures)
+
+
+def read(*paths: str | os.PathLike[str]) -> Report:
+    """Report on log files, plain or gzip; ``-`` is standard input.
+
+    Each file is taken to come from processes of its own. No content is an error: a log without
+    verbose lines gives a report that says so. Raises `OSError` if a file can't be read.
+    """
+    if not paths:
+        raise TypeError("read() expected at least one path, got none")
+    log = Log()
+    for path in paths:
+        log.read_path(path)
+    return Report(figures(log))
+
+
+def from_events(events: Iterable[Event]) -> Report:
+    """Report on the calls of one process, as if they had been logged at level 2."""
+    log = Log()
+    for number, event in enumerate(events, 1):
+        if event.outcome == "fallback":
+            timed = [("fallback", event.exec_ms)]
+        else:
+            timed = [(LINE_EVENTS[event.outcome], event.create_ms), ("exec", event.exec_ms)]
+        for name, ms in timed:
+            log.add_line("the recording", number, format_line(name, event, 0, ms))
+        log.plans.counts["evictions"] += event.evictions
+    result = figures(log)
+    if not log.readable_lines:
+        result["verdict"] = ["No operator was called."]
+    return Report(result)

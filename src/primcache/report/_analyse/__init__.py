@@ -1,0 +1,1 @@
+"""Tallies to figures, a verdict and findings."""

@@ -1,0 +1,127 @@
+"""primcache's own verbose lines."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from primcache.events import LINE_EVENTS, LINE_FIELDS
+from primcache.report._read.fields import UnreadableLineError, is_decimal_comma, milliseconds
+from primcache.report._tally import Cache, Cost, Key, Stream
+
+_OUTCOMES: dict[str, str] = {name: outcome for outcome, name in LINE_EVENTS.items()}
+_HEADER = re.compile(r"primcache v([^,]*),oneDNN v?([^,]*),.*\blevel:(\d+),pid:(\d+)")
+
+
+@dataclass(slots=True)
+class Cause:
+    """The calls of one operator that share an outcome other than a hit, and its reason."""
+
+    detail: str
+    """Of the first such call."""
+    cost: Cost = field(default_factory=Cost)
+    sites: Counter[str] = field(default_factory=Counter)
+
+
+class PlanLog:
+    """Tallies of primcache's lines, which name their process and give each miss a reason."""
+
+    def __init__(self) -> None:
+        self.cache = Cache("primcache")
+        self.causes: dict[tuple[str, str, str], Cause] = {}
+        """By outcome, operator and reason."""
+        self.counts: Counter[str] = Counter()
+        self.onednn_versions: set[str] = set()
+        self._streams: dict[str, Stream] = {}
+        self._evicted: set[tuple[Stream, str]] = set()
+
+    def start_file(self) -> None:
+        """Lines from here on come from other processes, even if their ids are the same."""
+        self._streams.clear()
+
+    def add(self, marker: str, text: str) -> None:
+        """Count the line whose `text` follows `marker`."""
+        if text.startswith("v1,info,"):
+            self._add_header(text)
+            return
+        fields = text.split(",")
+        if len(fields) <= len(LINE_FIELDS) or fields[0] != "v1":
+            raise UnreadableLineError
+        event, op, reason, impl, operands, attributes, _, digest, detail, site, pid, time = fields[
+            1 : len(LINE_FIELDS) + 1
+        ]
+        outcome = _OUTCOMES.get(event)
+        if not pid.isdigit() or (outcome is None and event not in ("exec", "evict")):
+            raise UnreadableLineError
+        if len(fields) > len(LINE_FIELDS) + 1 and is_decimal_comma(time, fields[-1]):
+            time = f"{time}.{fields[-1]}"
+        ms = milliseconds(time)
+        if ms is None:
+            self.counts["unreadable_times"] += 1
+            ms = 0.0
+
+        stream = self._streams.get(pid) or self._start_process(pid)
+        if event == "evict":
+            self.counts["evictions"] += 1
+            self._evicted.add((stream, digest))
+            return
+        if outcome not in (None, "hit"):
+            self._add_cause((str(outcome), op, reason), detail, site, ms)
+        if outcome == "fallback":
+            return
+        key = self.cache.keys.get((digest, operands))
+        if key is None:
+            key = Key(unquote(op), unquote(impl), unquote(operands), "", attributes, unquote(site))
+            self.cache.keys[digest, operands] = key
+        if outcome is None:
+            key.executions += 1
+            key.exec_ms += ms
+        else:
+            self._add_lookup(stream, key, digest, outcome, reason, ms)
+        stream.position += 1
+
+    def _start_process(self, pid: str) -> Stream:
+        stream = self._streams[pid] = self.cache.new_stream()
+        return stream
+
+    def _add_header(self, text: str) -> None:
+        if header := _HEADER.search(text):
+            self.cache.version = header[1]
+            self.onednn_versions.add(header[2])
+            self.cache.hides_hits |= header[3] == "1"
+            self._start_process(header[4])
+
+    def _add_cause(self, name: tuple[str, str, str], detail: str, site: str, ms: float) -> None:
+        cause = self.causes.get(name)
+        if cause is None:
+            cause = self.causes[name] = Cause(unquote(detail))
+        cause.cost.add(ms)
+        if site:
+            cause.sites[unquote(site)] += 1
+
+    def _add_lookup(
+        self, stream: Stream, key: Key, digest: str, outcome: str, reason: str, ms: float
+    ) -> None:
+        cache = self.cache
+        cache.create_ms += ms
+        if outcome == "hit":
+            cache.hits += 1
+            cache.hit_depths[stream.stack.touch(digest)] += 1
+            return
+        if outcome == "miss":
+            cache.misses += 1
+            depth = stream.stack.touch(digest)
+            # The runtime's memory of evicted keys is bounded; the log's is not.
+            evicted = reason == "evicted" or (stream, digest) in self._evicted
+            self._evicted.discard((stream, digest))
+            cache.repeated_misses += evicted or depth > 0
+            if evicted:
+                cache.add_rebuild(stream, key, depth, ms)
+                return
+        elif reason != "dynamic":
+            return
+        key.builds += 1
+        key.build_ms += ms
+        stream.first_builds.mark(stream.position)

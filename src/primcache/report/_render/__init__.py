@@ -1,0 +1,1 @@
+"""The figures of a report as terminal text and as an HTML page."""

@@ -44,6 +44,8 @@ def run(format_name: str, output: Path | None, command: tuple[str, ...]) -> None
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
 
     report = Report(figures(log, ended.wall_ms))
+    if output is None and format_name == "text":
+        click.echo(err=True)  # The program's last line may be unfinished.
     try:
         write_report(report, format_name, output, sys.stderr.buffer)
     except click.ClickException as error:

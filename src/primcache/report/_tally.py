@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 _TIMELINE_BUCKETS = 256
+_STACK_BLOCK = 2048
 
 
 @dataclass(slots=True, eq=False)
@@ -69,22 +70,33 @@ class LruStack:
     def __init__(self) -> None:
         self._clock = 0
         self._last_use: dict[Hashable, int] = {}
-        self._uses: list[int] = []
+        # Each key's last use in rising order, in blocks so that removing an old one moves little.
+        self._blocks: list[list[int]] = [[]]
+        self._block_starts = [0]
 
     def __len__(self) -> int:
-        return len(self._uses)
+        return len(self._last_use)
 
     def touch(self, key: Hashable) -> int:
         """Use `key`; return the least capacity at which that is a hit, or 0 on its first use."""
-        uses = self._uses
+        blocks = self._blocks
         previous = self._last_use.get(key)
         depth = 0
         if previous is not None:
-            index = bisect_left(uses, previous)
-            depth = len(uses) - index
-            del uses[index]
+            place = bisect_right(self._block_starts, previous) - 1
+            block = blocks[place]
+            index = bisect_left(block, previous)
+            depth = len(block) - index
+            del block[index]
+            if block is not blocks[-1]:
+                depth += sum(map(len, blocks[place + 1 :]))
+                if not block:
+                    del blocks[place], self._block_starts[place]
         self._clock = self._last_use[key] = self._clock + 1
-        uses.append(self._clock)
+        if len(blocks[-1]) >= _STACK_BLOCK:
+            blocks.append([])
+            self._block_starts.append(self._clock)
+        blocks[-1].append(self._clock)
         return depth
 
 

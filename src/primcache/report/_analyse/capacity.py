@@ -46,6 +46,14 @@ def rebuilds(cache: Cache, setting: str) -> Iterator[Finding]:
         yield Finding("repeated-builds", primitive, summary, advice, ms)
         return
 
+    sites = leading_sites(key.site for key, _ in cache.rebuilt_keys.most_common())
+    if max(cache.rebuild_depths) == 0:
+        advice = f"Raise {setting}. To learn how far, record from the program's start."
+        summary += ", after an eviction that came before the first call seen here."
+        facts = {"rebuilds": count, "setting": setting}
+        yield Finding("thrashing", primitive, summary, advice, ms, sites, facts)
+        return
+
     needed = _needed_capacity(cache)
     advised = ceil(needed * _HEADROOM[cache.layer] / _CAPACITY_STEP) * _CAPACITY_STEP
     advice = f"Set {setting}={advised}, which leaves headroom."
@@ -64,7 +72,7 @@ def rebuilds(cache: Cache, setting: str) -> Iterator[Finding]:
         f"{summary}, after eviction. A capacity of {needed:,} would have held them.",
         advice,
         ms,
-        leading_sites(key.site for key, _ in cache.rebuilt_keys.most_common()),
+        sites,
         {
             "rebuilds": count,
             "needed_capacity": needed,
@@ -117,7 +125,7 @@ def _eviction_explains(cache: Cache) -> bool:
 
 def _needed_capacity(cache: Cache) -> int:
     blurred = any(stream.processes > 1 for stream in cache.streams)
-    if blurred or cache.hides_hits or 0 in cache.rebuild_depths:
+    if blurred or cache.hides_hits:
         # The order of use is incomplete; room for every key is enough in any order.
         return max(len(stream.stack) for stream in cache.streams)
     return max(cache.rebuild_depths)

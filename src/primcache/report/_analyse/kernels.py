@@ -45,16 +45,19 @@ def reference_kernels(cache: Cache) -> Iterator[Finding]:
 
 def reorders(cache: Cache, is_primcaches: bool, past_first_pass: bool) -> Iterator[Finding]:
     """Weights that are reordered as often as they are used, and other costly reorders."""
+    executed = [key for key in cache.keys.values() if key.primitive == "reorder" and key.executions]
+    if not executed:
+        return
     uses: Counter[tuple[str, int]] = Counter()
     for key in cache.keys.values():
-        if elements := weight_elements(key):
+        # The pass that computes the weights' gradient never reads them.
+        if "backward_weights" not in key.variant and (elements := weight_elements(key)):
             uses[_layout(_WEIGHTS_LAYOUT, key), elements] += key.executions
     of_weights: defaultdict[tuple[str, int], list[Key]] = defaultdict(list)
     others: list[Key] = []
-    for key in cache.keys.values():
-        if key.primitive == "reorder" and key.executions:
-            target = _layout(_TARGET_LAYOUT, key), prod(dimensions(key.problem))
-            (of_weights[target] if target in uses else others).append(key)
+    for key in executed:
+        target = _layout(_TARGET_LAYOUT, key), prod(dimensions(key.problem))
+        (of_weights[target] if target in uses else others).append(key)
 
     repeated = [
         key

@@ -12,8 +12,9 @@ from primcache.report._tally import Key
 _NAMED_SIZE = re.compile(r"([a-z]+)(\d{1,18})", re.ASCII)
 _SIZE = re.compile(r"\d{1,18}", re.ASCII)
 _INPUT_SIZES = {"mb": "batch", "id": "depth", "ih": "height", "iw": "width", "t": "time steps"}
+_INPUT_SIZE = re.compile(rf"(?<![a-z])({'|'.join(_INPUT_SIZES)})(\d{{1,18}})", re.ASCII)
 # Output sizes follow the input's, and so does TensorFlow's "same" padding.
-_DERIVED_SIZES = frozenset({"od", "oh", "ow", "pd", "ph", "pw"})
+_MOVING_SIZE = re.compile(r"(?<![a-z])(mb|t|[iop][dhw])-?\d+", re.ASCII)
 _WEIGHTED = frozenset({"convolution", "deconvolution", "inner_product", "rnn"})
 _PARAMETERS = frozenset({"weight", "bias"})
 _IMAGE_RANK = 4
@@ -34,23 +35,11 @@ def dimensions(text: str) -> list[int]:
     return [int(size) if _SIZE.fullmatch(size) else 0 for size in text.split("x")]
 
 
-def named_sizes(problem: str) -> dict[str, int]:
-    """The sizes in ``mb1_ic3oc64_ih224``; empty for a problem such as ``4x16``."""
-    if not problem[:1].isalpha():
-        return {}
-    return {name: int(size) for name, size in _NAMED_SIZE.findall(problem)}
-
-
 def onednn_shape(key: Key) -> Shape:
     kind = (key.primitive, key.variant)
-    if named := named_sizes(key.problem):
-        sizes = tuple((_INPUT_SIZES[n], size) for n, size in named.items() if n in _INPUT_SIZES)
-        fixed = tuple(
-            (name, None if name in _INPUT_SIZES else size)
-            for name, size in named.items()
-            if name not in _DERIVED_SIZES
-        )
-        return Shape((kind, fixed), sizes, key.primitive in _WEIGHTED)
+    if key.problem[:1].isalpha():  # Such as mb1_ic3oc64_ih224oh112kh7, rather than 4x16.
+        sizes = tuple((_INPUT_SIZES[n], int(size)) for n, size in _INPUT_SIZE.findall(key.problem))
+        return Shape((kind, _MOVING_SIZE.sub("", key.problem)), sizes, key.primitive in _WEIGHTED)
 
     source, *others = map(dimensions, key.problem.split(" ")[0].split(":"))
     if key.primitive == "matmul" and others and len(source) >= 2:
@@ -86,7 +75,7 @@ def weight_elements(key: Key) -> int:
     if key.primitive == "matmul":
         operands = key.problem.split(":")
         return prod(dimensions(operands[1])) if len(operands) > 1 else 0
-    named = named_sizes(key.problem)
+    named = {name: int(size) for name, size in _NAMED_SIZE.findall(key.problem)}
     if key.primitive not in _WEIGHTED or not {"ic", "oc"} <= named.keys():
         return 0
     window = ("id", "ih", "iw") if key.primitive == "inner_product" else ("kd", "kh", "kw")

@@ -87,7 +87,7 @@ class Log:
             text = line[start : following.start()] if following else line[start:]
             try:
                 if name == "primcache_verbose,":
-                    self.plans.add(name, text)
+                    self.plans.add(text)
                     self.plan_lines += 1
                 else:
                     self.onednn.add(name, text)

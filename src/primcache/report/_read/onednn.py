@@ -62,7 +62,13 @@ class OneDnnLog:
             return
 
         cache, stream = self._open.get(dialect) or self._enter(dialect)
-        key, ms = self._parse(cache, rest)
+        body, _, time = rest.rpartition(",")
+        key = cache.keys.get(body)
+        if key is None:
+            key, time = _parse(cache, rest)
+        ms = milliseconds(time)
+        if ms is None:
+            ms = self._missing_time()
         if operation == "exec":
             if not key.executions:
                 stream.first_executions.mark(stream.position)
@@ -83,21 +89,9 @@ class OneDnnLog:
             self._open[dialect] = cache, cache.new_stream()
         return self._open[dialect]
 
-    def _parse(self, cache: Cache, text: str) -> tuple[Key, float]:
-        body, _, time = text.rpartition(",")
-        key = cache.keys.get(body)
-        if key is None:
-            body, time = _split_time(text)
-            key = cache.keys.get(body)
-            if key is None:
-                key = cache.keys[body] = _key(body)
-        return key, self._duration(time)
-
-    def _duration(self, field: str) -> float:
-        ms = milliseconds(field)
-        if ms is None:
-            self.counts["unreadable_times"] += 1
-        return ms or 0.0
+    def _missing_time(self) -> float:
+        self.counts["unreadable_times"] += 1
+        return 0.0
 
     def _add_other(
         self, dialect: Dialect, component: str | None, operation: str, text: str
@@ -107,7 +101,7 @@ class OneDnnLog:
         elif operation.startswith("create_nested"):
             # Its time is in its parent's, but it takes a place in the cache.
             cache, stream = self._enter(dialect)
-            stream.stack.touch(self._parse(cache, text)[0])
+            stream.stack.touch(_parse(cache, text)[0])
             self.counts["nested_creations"] += 1
         elif operation == "error":
             self.counts["errors"] += 1
@@ -128,7 +122,8 @@ class OneDnnLog:
         if is_decimal_comma(before, time):
             time = f"{before}.{time}"
         kind = {"exec": "executions", "compile:cache_miss": "misses"}.get(operation, "hits")
-        self.graph[kind].add(self._duration(time))
+        ms = milliseconds(time)
+        self.graph[kind].add(self._missing_time() if ms is None else ms)
 
 
 def _add_build(cache: Cache, stream: Stream, key: Key, operation: str, ms: float) -> None:
@@ -148,6 +143,14 @@ def _add_build(cache: Cache, stream: Stream, key: Key, operation: str, ms: float
     key.build_ms += ms
     if builds == 1:
         stream.first_builds.mark(stream.position)
+
+
+def _parse(cache: Cache, text: str) -> tuple[Key, str]:
+    """The key and the time field of a line that is new or untidy."""
+    body, time = _split_time(text)
+    if body not in cache.keys:
+        cache.keys[body] = _key(body)
+    return cache.keys[body], time
 
 
 def _split_time(text: str) -> tuple[str, str]:

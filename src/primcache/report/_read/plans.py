@@ -41,8 +41,8 @@ class PlanLog:
         """Lines from here on come from other processes, even if their ids are the same."""
         self._streams.clear()
 
-    def add(self, marker: str, text: str) -> None:
-        """Count the line whose `text` follows `marker`."""
+    def add(self, text: str) -> None:
+        """Count the line whose `text` follows the marker."""
         if text.startswith("v1,info,"):
             self._add_header(text)
             return

@@ -1,5 +1,15 @@
 import pytest
-from support.verbose_logs import EXEC_MS, call, conv, kinds, onednn_log, only, read_log, reorder
+from support.verbose_logs import (
+    EXEC_MS,
+    call,
+    conv,
+    kinds,
+    onednn_log,
+    only,
+    primcache_log,
+    read_log,
+    reorder,
+)
 
 from primcache import report
 
@@ -24,6 +34,14 @@ def test_weight_reorders_are_told_from_others_and_ranked_by_cost(tmp_path):
     assert kinds(figures) == ["reorders", "weight-reorders"]
     assert [finding["cost_ms"] for finding in figures["findings"]] == [10 * EXEC_MS, 5 * EXEC_MS]
     assert "channels_last" in figures["findings"][0]["advice"]
+
+
+def test_channels_last_is_advised_only_for_convolutions(tmp_path):
+    merged = [reorder("16x1024", "ab", "ba"), conv()] * 5
+    ours = read_log(tmp_path, primcache_log([]) + onednn_log(merged, dialect="3.2")).to_dict()
+    assert "channels_last" in only(ours, "reorders")["advice"]
+    attention = analyse(tmp_path, [reorder("1x12x64x64", "acbd", "abcd")] * 5)
+    assert "channels_last" not in only(attention, "reorders")["advice"]
 
 
 def test_weights_packed_once_for_each_layer_are_fine(tmp_path):

@@ -144,7 +144,7 @@ def _advice(cache: Cache, lead: _Family, cost: float, settled: bool) -> str:
     names = [each["name"] for each in lead.ranges()]
     if names == ["batch"]:
         change = "pad batches to a few fixed sizes, such as powers of two"
-    elif {"height", "width"} & set(names):
+    elif "conv" in lead.primitive or {"height", "width"} & set(names):
         change = f"resize or pad inputs to a few fixed values of {' and '.join(names)}"
     else:
         change = "pad inputs to a few fixed sizes (in a tokenizer, pad_to_multiple_of=16)"

@@ -17,6 +17,7 @@ _LAYOUT = r"(?:^| )(?:{}[_:]\w+:\w*:\w+:|{})(\w+)"
 _WEIGHTS_LAYOUT = re.compile(_LAYOUT.format("wei", "fwei:"))
 _SOURCE_LAYOUT = re.compile(_LAYOUT.format("src", "in:[a-z0-9]+_"))
 _TARGET_LAYOUT = re.compile(_LAYOUT.format("dst", "out:[a-z0-9]+_"))
+_CHANNELS_FIRST = frozenset({"abcd", "abcde", "nchw", "ncdhw"})
 _EVERY_CALL_SHARE = 0.75
 _LEAST_REPEATS = 3
 _NOTABLE_SHARE = 0.05
@@ -70,7 +71,7 @@ def reorders(cache: Cache, is_primcaches: bool, past_first_pass: bool) -> Iterat
         yield _weight_reorders(cache, repeated, is_primcaches)
     calls, ms = sum(key.executions for key in others), sum(key.exec_ms for key in others)
     if calls >= _LEAST_REPEATS and ms > cache.exec_ms * _NOTABLE_SHARE:
-        yield _other_reorders(cache, others)
+        yield _other_reorders(cache, others, is_primcaches)
 
 
 def _weight_reorders(cache: Cache, keys: list[Key], is_primcaches: bool) -> Finding:
@@ -98,15 +99,17 @@ def _weight_reorders(cache: Cache, keys: list[Key], is_primcaches: bool) -> Find
     )
 
 
-def _other_reorders(cache: Cache, keys: list[Key]) -> Finding:
+def _other_reorders(cache: Cache, keys: list[Key], is_primcaches: bool) -> Finding:
     routes: defaultdict[tuple[str, str], float] = defaultdict(float)
     for key in keys:
         routes[_layout(_SOURCE_LAYOUT, key), _layout(_TARGET_LAYOUT, key)] += key.exec_ms
     source, target = max(routes, key=lambda route: routes[route])
     calls, ms = sum(key.executions for key in keys), sum(routes.values())
+    # primcache merges dimensions, so its reorders of images are printed with a lower rank.
+    convolves = any(key.primitive == "convolution" for key in cache.keys.values())
     if source == target:
         advice = "These copy or convert data. Keep one data type, and dense tensors, throughout."
-    elif {source, target} & {"abcd", "abcde", "nchw", "ncdhw"}:
+    elif convolves and (is_primcaches or {source, target} & _CHANNELS_FIRST):
         layout = "channels_last_3d" if {source, target} & {"abcde", "ncdhw"} else "channels_last"
         advice = (
             "Keep activations channels-last, which convolutions take as they are. In PyTorch: "

@@ -1,0 +1,263 @@
+#include "kernel.hpp"
+
+#include <cstring>
+
+#include "threads.hpp"
+
+namespace primcache {
+namespace {
+
+using Attributes = Owned<dnnl_primitive_attr, &OneDnn::primitive_attr_destroy>;
+using PostOps = Owned<dnnl_post_ops, &OneDnn::post_ops_destroy>;
+
+dnnl_alg_kind_t algorithm_named(const char *name) {
+#define PC_ALGORITHM(id)                                                                           \
+    {                                                                                              \
+        #id, dnnl_##id                                                                             \
+    }
+    static const struct {
+        const char *name;
+        dnnl_alg_kind_t kind;
+    } known[] = {
+        PC_ALGORITHM(binary_add),        PC_ALGORITHM(binary_div),
+        PC_ALGORITHM(binary_max),        PC_ALGORITHM(binary_min),
+        PC_ALGORITHM(binary_mul),        PC_ALGORITHM(binary_sub),
+        PC_ALGORITHM(eltwise_abs),       PC_ALGORITHM(eltwise_clip),
+        PC_ALGORITHM(eltwise_elu),       PC_ALGORITHM(eltwise_exp),
+        PC_ALGORITHM(eltwise_gelu_erf),  PC_ALGORITHM(eltwise_gelu_tanh),
+        PC_ALGORITHM(eltwise_hardswish), PC_ALGORITHM(eltwise_hardsigmoid),
+        PC_ALGORITHM(eltwise_log),       PC_ALGORITHM(eltwise_logistic),
+        PC_ALGORITHM(eltwise_mish),      PC_ALGORITHM(eltwise_relu),
+        PC_ALGORITHM(eltwise_soft_relu), PC_ALGORITHM(eltwise_sqrt),
+        PC_ALGORITHM(eltwise_swish),     PC_ALGORITHM(eltwise_tanh),
+        PC_ALGORITHM(softmax_accurate),  PC_ALGORITHM(softmax_log),
+    };
+#undef PC_ALGORITHM
+    for (const auto &algorithm : known)
+        if (std::strcmp(algorithm.name, name) == 0) return algorithm.kind;
+    throw Failure(PC_FAILED, std::string("expected a oneDNN algorithm, got ") + name);
+}
+
+dnnl_data_type_t data_type(pc_dtype dtype) {
+    return dtype == PC_FLOAT32 ? dnnl_f32 : dtype == PC_BFLOAT16 ? dnnl_bf16 : dnnl_f16;
+}
+
+Layout any_layout_of(const pc_tensor &tensor) {
+    dnnl_memory_desc_t layout;
+    check(dnnl.memory_desc_create_with_tag(&layout, tensor.rank, tensor.sizes,
+                                           data_type(tensor.dtype), dnnl_format_tag_any),
+          "describe the weights");
+    return Layout(layout);
+}
+
+bool takes_post_ops(pc_kind kind) {
+    return kind == PC_MATMUL || kind == PC_INNER_PRODUCT || kind == PC_CONVOLUTION;
+}
+
+void set_post_ops(dnnl_primitive_attr_t attributes, const pc_problem &problem,
+                  const_dnnl_memory_desc_t residual) {
+    dnnl_post_ops_t chain;
+    check(dnnl.post_ops_create(&chain), "create post-ops");
+    const PostOps owner(chain);
+    if (problem.scale != 1)
+        check(dnnl.post_ops_append_eltwise(chain, dnnl_eltwise_linear, problem.scale, 0),
+              "fuse the scale");
+    if (residual)
+        check(dnnl.post_ops_append_binary(chain, dnnl_binary_add, residual), "fuse the residual");
+    if (const pc_algorithm &activation = problem.algorithm; activation.name[0])
+        check(dnnl.post_ops_append_eltwise(chain, algorithm_named(activation.name),
+                                           activation.alpha, activation.beta),
+              "fuse the activation");
+    check(dnnl.primitive_attr_set_post_ops(attributes, chain), "set post-ops");
+}
+
+Attributes attributes_of(const pc_problem &problem, const pc_kernel &kernel) {
+    dnnl_primitive_attr_t attributes;
+    check(dnnl.primitive_attr_create(&attributes), "create attributes");
+    Attributes owner(attributes);
+    // Only a scratchpad that comes with each call is safe on several threads.
+    check(dnnl.primitive_attr_set_scratchpad_mode(attributes, dnnl_scratchpad_mode_user),
+          "set the scratchpad mode");
+    // The default follows an environment variable, which could lower the precision.
+    check(dnnl.primitive_attr_set_fpmath_mode(attributes, dnnl_fpmath_mode_strict),
+          "set the math mode");
+    if (takes_post_ops(problem.kind)) set_post_ops(attributes, problem, kernel.residual.get());
+    if (kernel.scale_layout)
+        check(dnnl.primitive_attr_set_scales_mask(attributes, DNNL_ARG_SRC_1, 0), "set a scale");
+    return owner;
+}
+
+dnnl_status_t describe(dnnl_primitive_desc_t *out, const pc_problem &problem,
+                       const_dnnl_primitive_attr_t attributes) {
+    const Layout owned[] = {
+        layout_of(problem.source), layout_of(problem.bias), layout_of(problem.result),
+        problem.choose_layout ? any_layout_of(problem.weights) : layout_of(problem.weights)};
+    const const_dnnl_memory_desc_t source = owned[0].get(), bias = owned[1].get(),
+                                   result = owned[2].get();
+    const auto weights = problem.layout_of ? problem.layout_of->weights : owned[3].get();
+    const pc_algorithm &algorithm = problem.algorithm;
+    const dnnl_engine_t engine = dnnl.engine;
+    constexpr auto inference = dnnl_forward_inference;
+
+    switch (problem.kind) {
+    case PC_ELTWISE:
+        return dnnl.eltwise_forward_primitive_desc_create(
+            out, engine, inference, algorithm_named(algorithm.name), source, result,
+            algorithm.alpha, algorithm.beta, attributes);
+    case PC_BINARY:
+        return dnnl.binary_primitive_desc_create(out, engine, algorithm_named(algorithm.name),
+                                                 source, weights, result, attributes);
+    case PC_SOFTMAX:
+        return dnnl.softmax_forward_primitive_desc_create(
+            out, engine, inference, algorithm_named(algorithm.name), source, result, 1, attributes);
+    case PC_LAYER_NORM:
+        // Only the training form gives out the moments, which PC_CHECK_MOMENTS needs.
+        return dnnl.layer_normalization_forward_primitive_desc_create(
+            out, engine, dnnl_forward_training, source, result, nullptr, problem.epsilon,
+            (weights ? dnnl_use_scale : 0) | (bias ? dnnl_use_shift : 0), attributes);
+    case PC_MATMUL:
+        return dnnl.matmul_primitive_desc_create(out, engine, source, weights, bias, result,
+                                                 attributes);
+    case PC_INNER_PRODUCT:
+        return dnnl.inner_product_forward_primitive_desc_create(out, engine, inference, source,
+                                                                weights, bias, result, attributes);
+    case PC_CONVOLUTION: {
+        dnnl_dims_t strides{}, gaps{}, before{}, after{};
+        for (int dim = 0; dim < problem.source.rank - 2; ++dim) {
+            strides[dim] = problem.strides[dim];
+            gaps[dim] = problem.dilations[dim] - 1;
+            before[dim] = problem.pad_before[dim];
+            after[dim] = problem.pad_after[dim];
+        }
+        return dnnl.convolution_forward_primitive_desc_create(
+            out, engine, inference, dnnl_convolution_direct, source, weights, bias, result, strides,
+            gaps, before, after, attributes);
+    }
+    case PC_REORDER:
+        return dnnl.reorder_primitive_desc_create(out, source, engine, result ? result : weights,
+                                                  engine, attributes);
+    }
+    return dnnl_invalid_arguments;
+}
+
+// Moves to the implementation that the problem asks for, passing over reference kernels.
+void choose_implementation(pc_kernel &kernel, int skip) {
+    const dnnl_primitive_desc_t description = kernel.description.get();
+    for (;;) {
+        check(dnnl.primitive_desc_query(description, dnnl_query_impl_info_str, 0, &kernel.name),
+              "name its kernel");
+        if (kernel.kind == PC_REORDER) return;
+        if (!std::strstr(kernel.name, "ref") && skip-- == 0) return;
+        const std::string last = kernel.name;
+        if (dnnl.primitive_desc_next_impl(description) != dnnl_success)
+            throw Failure(PC_REFERENCE_ONLY, "oneDNN offers only " + last);
+    }
+}
+
+void list_arguments(pc_kernel &kernel, const pc_problem &problem) {
+    const auto query = [&](dnnl_query_t what, int index) {
+        return dnnl.primitive_desc_query_md(kernel.description.get(), what, index);
+    };
+    const auto add = [&](int id, pc_place pc_step::*place, int64_t offset = 0) {
+        kernel.arguments.push_back({id, query(dnnl_query_exec_arg_md, id), place, offset});
+    };
+    const bool is_norm = problem.kind == PC_LAYER_NORM;
+    add(DNNL_ARG_SRC, &pc_step::source);
+    add(DNNL_ARG_DST, &pc_step::result);
+    if (problem.weights.rank) {
+        add(problem.kind == PC_BINARY ? DNNL_ARG_SRC_1
+            : is_norm                 ? DNNL_ARG_SCALE
+                                      : DNNL_ARG_WEIGHTS,
+            &pc_step::weights);
+        kernel.weights = kernel.arguments.back().layout;
+    }
+    if (problem.bias.rank) add(is_norm ? DNNL_ARG_SHIFT : DNNL_ARG_BIAS, &pc_step::bias);
+    if (is_norm) {
+        add(DNNL_ARG_MEAN, &pc_step::residual);
+        add(DNNL_ARG_VARIANCE, &pc_step::residual, problem.source.sizes[0] * sizeof(float));
+    }
+    if (kernel.residual) {
+        const int position = problem.scale != 1 ? 1 : 0;
+        kernel.arguments.push_back({DNNL_ARG_ATTR_MULTIPLE_POST_OP(position) | DNNL_ARG_SRC_1,
+                                    kernel.residual.get(), &pc_step::residual, 0});
+    }
+    kernel.scratchpad = query(dnnl_query_scratchpad_md, 0);
+    kernel.scratchpad_bytes = dnnl.memory_desc_get_size(kernel.scratchpad);
+}
+
+} // namespace
+
+Layout layout_of(const pc_tensor &tensor) {
+    if (tensor.rank == 0) return nullptr;
+    dnnl_dims_t sizes{}, strides{};
+    for (int dim = 0; dim < tensor.rank; ++dim) {
+        sizes[dim] = tensor.sizes[dim] < 0 ? DNNL_RUNTIME_DIM_VAL : tensor.sizes[dim];
+        strides[dim] = tensor.strides[dim] < 0 ? DNNL_RUNTIME_DIM_VAL : tensor.strides[dim];
+    }
+    dnnl_memory_desc_t layout;
+    check(dnnl.memory_desc_create_with_strides(&layout, tensor.rank, sizes, data_type(tensor.dtype),
+                                               strides),
+          "describe a tensor");
+    return Layout(layout);
+}
+
+} // namespace primcache
+
+using namespace primcache;
+
+pc_status pc_kernel_choose(const pc_problem *problem, pc_kernel **chosen) {
+    return entry_point([&] {
+        const ThreadCount threads(problem->threads);
+        auto kernel = std::make_unique<pc_kernel>();
+        kernel->kind = problem->kind;
+        kernel->threads = problem->threads;
+        kernel->scale = problem->scale;
+        kernel->residual = layout_of(problem->residual);
+        if (problem->kind == PC_BINARY && problem->scale != 1)
+            kernel->scale_layout = layout_of({PC_FLOAT32, 1, {1}, {1}});
+
+        dnnl_primitive_desc_t description;
+        const dnnl_status_t status =
+            describe(&description, *problem, attributes_of(*problem, *kernel).get());
+        // The caller has checked the problem by torch's rules, so what oneDNN calls invalid is
+        // only beyond oneDNN.
+        check(status == dnnl_invalid_arguments ? dnnl_unimplemented : status, "find a kernel");
+        kernel->description.reset(description);
+        choose_implementation(*kernel, problem->skip);
+        list_arguments(*kernel, *problem);
+        *chosen = kernel.release();
+        return PC_OK;
+    });
+}
+
+pc_status pc_kernel_compile(pc_kernel *kernel) {
+    return entry_point([&] {
+        const ThreadCount threads(kernel->threads);
+        dnnl_primitive_t primitive;
+        const dnnl_status_t status = dnnl.primitive_create(&primitive, kernel->description.get());
+        if (status != dnnl_success) {
+            // oneDNN 3.2.0 caches the failure, and would repeat it for good.
+            const int capacity = pc_onednn_capacity();
+            dnnl.set_primitive_cache_capacity(0);
+            dnnl.set_primitive_cache_capacity(capacity);
+            fail(status, "build a kernel");
+        }
+        kernel->primitive.reset(primitive);
+        return PC_OK;
+    });
+}
+
+const char *pc_kernel_name(const pc_kernel *kernel) { return kernel->name; }
+
+int64_t pc_kernel_weights_bytes(const pc_kernel *kernel) {
+    return dnnl.memory_desc_get_size(kernel->weights);
+}
+
+int32_t pc_kernel_same_layout(const pc_kernel *first, const pc_kernel *second) {
+    return dnnl.memory_desc_equal(first->weights, second->weights);
+}
+
+void pc_kernel_free(pc_kernel *kernel) {
+    const CallInProgress call;
+    delete kernel;
+}

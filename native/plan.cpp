@@ -1,0 +1,209 @@
+// Runs a plan's steps on the pointers of one call.
+#include <cstring>
+
+#include "kernel.hpp"
+#include "scratch.hpp"
+#include "special.hpp"
+#include "threads.hpp"
+
+namespace primcache {
+namespace {
+
+constexpr int64_t serial_copy_bytes = 32768;
+constexpr int most_arguments = 8;
+
+struct Step {
+    pc_step spec;
+    std::vector<Argument> arguments;
+    std::vector<Layout> actual_layouts;
+};
+
+Step make_step(const pc_step &spec) {
+    Step step{spec, {}, {}};
+    if (spec.action != PC_RUN) return step;
+    step.arguments = spec.kernel->arguments;
+    if (!spec.actual) return step;
+    for (Argument &argument : step.arguments) {
+        const pc_tensor *tensor = argument.id == DNNL_ARG_SRC       ? &spec.actual->source
+                                  : argument.id == DNNL_ARG_WEIGHTS ? &spec.actual->weights
+                                  : argument.id == DNNL_ARG_DST     ? &spec.actual->result
+                                                                    : nullptr;
+        if (tensor) argument.layout = step.actual_layouts.emplace_back(layout_of(*tensor)).get();
+    }
+    step.spec.actual = nullptr;
+    return step;
+}
+
+dnnl_stream_t own_stream() {
+    thread_local Owned<dnnl_stream, &OneDnn::stream_destroy> stream;
+    if (!stream) {
+        dnnl_stream_t created;
+        check(dnnl.stream_create(&created, dnnl.engine, dnnl_stream_in_order), "create a stream");
+        stream.reset(created);
+    }
+    return stream.get();
+}
+
+void copy_bytes(char *to, const char *from, int64_t bytes) {
+    any_share(bytes, serial_copy_bytes, [&](int64_t begin, int64_t end) {
+        std::memcpy(to + begin, from + begin, end - begin);
+        return false;
+    });
+}
+
+} // namespace
+} // namespace primcache
+
+using namespace primcache;
+
+struct pc_plan {
+    std::vector<Step> steps;
+    std::vector<pc_scan> scans;
+    pc_watch watch;
+    int64_t slot_bytes[PC_SCRATCH + 1];
+    int32_t alignment[PC_RESULT + 1];
+    int64_t scratchpad_bytes;
+};
+
+namespace {
+
+class Call {
+  public:
+    Call(const pc_plan &plan, const uintptr_t *operands, uintptr_t result, float number)
+        : plan_(plan), number_(number) {
+        for (int slot = 0; slot < PC_RESULT; ++slot)
+            if (plan.slot_bytes[slot]) slots_[slot] = reinterpret_cast<char *>(operands[slot]);
+        slots_[PC_RESULT] = reinterpret_cast<char *>(result);
+        slots_[PC_NUMBER] = reinterpret_cast<char *>(&number_);
+    }
+
+    pc_status run() {
+        char *const result = slots_[PC_RESULT];
+        const bool in_place = std::find(slots_, slots_ + PC_RESULT, result) != slots_ + PC_RESULT;
+        const Scratch scratch(scratch_bytes());
+        lay_out(scratch.data());
+        if (in_place && scans_find_special()) return PC_SPECIAL_UNTOUCHED;
+
+        watch_ = in_place ? PC_WATCH_NOTHING : plan_.watch;
+        for (const Step &step : plan_.steps) perform(step);
+        if (slots_[PC_RESULT] != result)
+            copy_bytes(result, slots_[PC_RESULT], plan_.slot_bytes[PC_RESULT]);
+
+        if (in_place || (watch_ == PC_WATCH_FILTERS && !raised_)) return PC_OK;
+        special_ |= watch_ == PC_WATCH_DECIDES && raised_;
+        return special_ || scans_find_special() ? PC_SPECIAL : PC_OK;
+    }
+
+  private:
+    bool is_misaligned(int slot) const {
+        return reinterpret_cast<uintptr_t>(slots_[slot]) & (plan_.alignment[slot] - 1);
+    }
+
+    int64_t scratch_bytes() const {
+        int64_t bytes = plan_.scratchpad_bytes + plan_.slot_bytes[PC_SCRATCH];
+        for (int slot = 0; slot <= PC_RESULT; ++slot)
+            if (is_misaligned(slot)) bytes += Scratch::aligned(plan_.slot_bytes[slot]);
+        return bytes;
+    }
+
+    void lay_out(char *free) {
+        if (!free) return;
+        scratchpad_ = free;
+        slots_[PC_SCRATCH] = free += plan_.scratchpad_bytes;
+        free += plan_.slot_bytes[PC_SCRATCH];
+        for (int slot = 0; slot <= PC_RESULT; ++slot) {
+            if (!is_misaligned(slot)) continue;
+            if (slot != PC_RESULT) copy_bytes(free, slots_[slot], plan_.slot_bytes[slot]);
+            slots_[slot] = free;
+            free += Scratch::aligned(plan_.slot_bytes[slot]);
+        }
+    }
+
+    bool scans_find_special() const {
+        for (const pc_scan &scan : plan_.scans)
+            if (has_special(scan, slots_[scan.slot])) return true;
+        return false;
+    }
+
+    char *at(const pc_place &place) const { return slots_[place.slot] + place.offset; }
+
+    void perform(const Step &step) {
+        const pc_step &spec = step.spec;
+        switch (spec.action) {
+        case PC_RUN: return execute(step);
+        case PC_COPY: return copy_bytes(at(spec.result), at(spec.source), spec.count);
+        case PC_ZERO: std::memset(at(spec.result), 0, spec.count); return;
+        case PC_CHECK_MOMENTS: {
+            const float *means = reinterpret_cast<const float *>(at(spec.source));
+            special_ |=
+                has_ill_conditioned_row(means, means + spec.count, spec.count, spec.epsilon);
+        }
+        }
+    }
+
+    void execute(const Step &step) {
+        const pc_kernel &kernel = *step.spec.kernel;
+        Owned<dnnl_memory, &OneDnn::memory_destroy> memories[most_arguments];
+        dnnl_exec_arg_t arguments[most_arguments];
+        int count = 0;
+        const auto bind = [&](int id, const_dnnl_memory_desc_t layout, void *data) {
+            dnnl_memory_t memory;
+            check(dnnl.memory_create(&memory, layout, dnnl.engine, data), "wrap a tensor");
+            memories[count].reset(memory);
+            arguments[count++] = {id, memory};
+        };
+        for (const Argument &argument : step.arguments)
+            bind(argument.id, argument.layout, at(step.spec.*argument.place) + argument.offset);
+        if (kernel.scratchpad_bytes) bind(DNNL_ARG_SCRATCHPAD, kernel.scratchpad, scratchpad_);
+        float scale = kernel.scale;
+        if (kernel.scale_layout)
+            bind(DNNL_ARG_ATTR_SCALES | DNNL_ARG_SRC_1, kernel.scale_layout.get(), &scale);
+
+        const ThreadCount threads(kernel.threads);
+        const bool watched = watch_ != PC_WATCH_NOTHING && kernel.kind != PC_REORDER;
+        // A flag left by earlier work costs a filter one scan, but would cost a decider a repair.
+        if (watched && watch_ == PC_WATCH_DECIDES) take_invalid_flag(kernel.threads);
+        check(dnnl.primitive_execute(kernel.primitive.get(), own_stream(), count, arguments),
+              "run a kernel");
+        if (watched) raised_ |= take_invalid_flag(kernel.threads);
+    }
+
+    const pc_plan &plan_;
+    float number_;
+    char *slots_[PC_SLOTS] = {};
+    char *scratchpad_ = nullptr;
+    pc_watch watch_ = PC_WATCH_NOTHING;
+    bool raised_ = false;
+    bool special_ = false;
+};
+
+} // namespace
+
+pc_status pc_plan_create(const pc_program *program, pc_plan **created) {
+    return entry_point([&] {
+        auto plan = std::make_unique<pc_plan>();
+        for (int index = 0; index < program->step_count; ++index) {
+            const pc_step &spec = program->steps[index];
+            plan->steps.push_back(make_step(spec));
+            if (spec.action == PC_RUN)
+                plan->scratchpad_bytes = std::max(plan->scratchpad_bytes,
+                                                  Scratch::aligned(spec.kernel->scratchpad_bytes));
+        }
+        plan->scans.assign(program->scans, program->scans + program->scan_count);
+        plan->watch = program->watch;
+        std::copy_n(program->slot_bytes, PC_SCRATCH + 1, plan->slot_bytes);
+        std::copy_n(program->alignment, PC_RESULT + 1, plan->alignment);
+        *created = plan.release();
+        return PC_OK;
+    });
+}
+
+void pc_plan_free(pc_plan *plan) {
+    const CallInProgress call;
+    delete plan;
+}
+
+int pc_plan_run(const pc_plan *plan, const uintptr_t *operands, uintptr_t result, double number) {
+    return entry_point(
+        [&] { return Call(*plan, operands, result, static_cast<float>(number)).run(); });
+}

@@ -1,0 +1,40 @@
+// Work on OpenMP's pool, which is torch's too.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include <omp.h>
+
+namespace primcache {
+
+// oneDNN reads the thread count from OpenMP, both when it builds a kernel and when it runs one.
+class ThreadCount {
+  public:
+    explicit ThreadCount(int threads) : before_(omp_get_max_threads()), now_(threads) {
+        if (now_ != before_) omp_set_num_threads(now_);
+    }
+    ~ThreadCount() {
+        if (now_ != before_) omp_set_num_threads(before_);
+    }
+    ThreadCount(const ThreadCount &) = delete;
+
+  private:
+    int before_, now_;
+};
+
+// Whether body(begin, end) was true for any share of [0, count). The shares are those of oneDNN's
+// and torch's elementwise kernels, so each thread finds its share in its own cache.
+template <typename Body> bool any_share(int64_t count, int64_t serial_below, Body body) {
+    if (count < serial_below || omp_get_max_threads() == 1) return body(int64_t{0}, count);
+    bool found = false;
+#pragma omp parallel reduction(|| : found)
+    {
+        const int64_t share = (count + omp_get_num_threads() - 1) / omp_get_num_threads();
+        const int64_t begin = std::min(count, share * omp_get_thread_num());
+        found = body(begin, std::min(count, begin + share));
+    }
+    return found;
+}
+
+} // namespace primcache

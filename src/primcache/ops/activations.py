@@ -1,0 +1,246 @@
+"""The activations. Each guard lists the inputs on which oneDNN's kernel agrees with torch."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from primcache.ops.arguments import LARGEST, is_real, require
+from primcache.ops.unary import (
+    Eltwise,
+    call_activation,
+    function,
+    function_with_inplace,
+    inplace_function,
+    unary,
+)
+from primcache.runtime.dispatch import call
+from primcache.runtime.operator import Operator
+from primcache.runtime.program import Algorithm, Guard
+
+_aten = torch.ops.aten
+_nn = torch._C._nn
+
+# oneDNN clamps with min and max instructions, which drop a NaN but raise the invalid flag.
+_NO_NAN = Guard(flagged=True)
+_FINITE = Guard(-LARGEST, LARGEST)
+
+
+def _clip(low: float, high: float) -> Eltwise:
+    require(is_real(low) and is_real(high) and low <= high, "bounds that float32 can't order")
+    return Eltwise(Algorithm("eltwise_clip", low, high), _NO_NAN, "in place")
+
+
+def _leaky_relu(slope: float) -> Eltwise:
+    require(is_real(slope), "a slope that is no finite number")
+    # A slope that is 0 in float32 makes it relu, where torch gives NaN for -inf.
+    return Eltwise(Algorithm("eltwise_relu", slope), _FINITE if abs(slope) < 1e-37 else None)
+
+
+def _elu(alpha: float) -> Eltwise:
+    require(is_real(alpha) and abs(alpha) <= 16, "alpha above 16 magnifies oneDNN's rounding")
+    return Eltwise(Algorithm("eltwise_elu", alpha))
+
+
+def _gelu(approximate: str) -> Eltwise:
+    require(approximate in ("none", "tanh"), "an unknown approximation")
+    if approximate == "tanh":
+        return Eltwise(Algorithm("eltwise_gelu_tanh"))
+    return Eltwise(Algorithm("eltwise_gelu_erf"))
+
+
+def _softplus(beta: float, threshold: float) -> Eltwise:
+    require(is_real(beta) and abs(beta) >= 0.5, "a small beta magnifies oneDNN's rounding")
+    # oneDNN has no threshold. Past 17, the two branches agree to float32's precision.
+    require(is_real(threshold) and threshold >= 17, "oneDNN has no threshold below 17")
+    no_overflow = (
+        Guard(-LARGEST / 2 / abs(beta), LARGEST / 2 / abs(beta)) if abs(beta) > 1 else None
+    )
+    return Eltwise(Algorithm("eltwise_soft_relu", beta), no_overflow)
+
+
+def _silu_backward(gradient: Tensor, input: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _aten.silu_backward(gradient, input)  # type: ignore[no-any-return]
+    gate = input.sigmoid()
+    return gradient * gate * (1 + input * (1 - gate))
+
+
+def _mish_backward(gradient: Tensor, input: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _aten.mish_backward(gradient, input)  # type: ignore[no-any-return]
+    gate = F.softplus(input).tanh()
+    return gradient * (gate + input * input.sigmoid() * (1 - gate * gate))
+
+
+RELU = unary(
+    "relu",
+    Eltwise(Algorithm("eltwise_relu"), _NO_NAN, "in place"),
+    F.relu,
+    lambda gradient, result: _aten.threshold_backward(gradient, result, 0),
+    reads="result",
+    into=lambda input, out: torch.clamp_min(input, 0, out=out),
+)
+RELU6 = unary(
+    "relu6",
+    _clip(0, 6),
+    F.relu6,
+    lambda gradient, input: _aten.hardtanh_backward(gradient, input, 0, 6),
+    into=lambda input, out: _nn.hardtanh(input, 0, 6, out=out),
+)
+LEAKY_RELU = unary(
+    "leaky_relu",
+    _leaky_relu,
+    F.leaky_relu,
+    lambda gradient, input, slope: _aten.leaky_relu_backward(gradient, input, slope, False),
+    into=_nn.leaky_relu,
+    parameters={"negative_slope": "Scalar"},
+)
+ELU = unary(
+    "elu",
+    _elu,
+    F.elu,
+    lambda gradient, input, alpha: _aten.elu_backward(gradient, alpha, 1, 1, False, input),
+    into=_nn.elu,
+    parameters={"alpha": "Scalar"},
+)
+GELU: Operator = unary(
+    "gelu",
+    _gelu,
+    lambda input, approximate, **out: F.gelu(input, approximate=approximate, **out),
+    lambda gradient, input, form: _aten.gelu_backward(gradient, input, approximate=form),
+    parameters={"approximate": "str"},
+    casts_result=False,
+)
+SILU = unary(
+    "silu", Eltwise(Algorithm("eltwise_swish", 1.0)), F.silu, _silu_backward, into=_nn.silu
+)
+MISH = unary("mish", Eltwise(Algorithm("eltwise_mish")), F.mish, _mish_backward, into=_nn.mish)
+SIGMOID = unary(
+    "sigmoid",
+    Eltwise(Algorithm("eltwise_logistic")),
+    torch.sigmoid,
+    _aten.sigmoid_backward,
+    reads="result",
+    promotes_integers=True,
+)
+TANH = unary(
+    "tanh",
+    Eltwise(Algorithm("eltwise_tanh")),
+    torch.tanh,
+    _aten.tanh_backward,
+    reads="result",
+    promotes_integers=True,
+)
+SOFTPLUS = unary(
+    "softplus",
+    _softplus,
+    F.softplus,
+    _aten.softplus_backward,
+    parameters={"beta": "Scalar", "threshold": "Scalar"},
+    casts_result=False,
+)
+HARDSWISH = unary(
+    "hardswish",
+    Eltwise(Algorithm("eltwise_hardswish", 1 / 6, 0.5)),
+    F.hardswish,
+    _aten.hardswish_backward,
+    into=_nn.hardswish,
+)
+HARDSIGMOID = unary(
+    "hardsigmoid",
+    Eltwise(Algorithm("eltwise_hardsigmoid", 1 / 6, 0.5), _NO_NAN),
+    F.hardsigmoid,
+    # torch's own hardsigmoid_backward has no derivative.
+    lambda gradient, input: _aten.hardtanh_backward(gradient / 6, input, -3, 3),
+    into=_nn.hardsigmoid,
+)
+HARDTANH = unary(
+    "hardtanh",
+    _clip,
+    F.hardtanh,
+    _aten.hardtanh_backward,
+    into=lambda input, low, high, out: (
+        out.copy_(F.hardtanh(input, low, high))
+        if low > high
+        else _nn.hardtanh(input, low, high, out=out)
+    ),
+    parameters={"min_val": "Scalar", "max_val": "Scalar"},
+)
+OPERATORS: tuple[Operator, ...] = (
+    *(RELU, RELU6, LEAKY_RELU, ELU, GELU, SILU, MISH, SIGMOID, TANH, SOFTPLUS),
+    *(HARDSWISH, HARDSIGMOID, HARDTANH),
+)
+
+relu, relu_ = function_with_inplace(RELU), inplace_function(RELU)
+relu6, relu6_ = function_with_inplace(RELU6), inplace_function(RELU6)
+silu, silu_ = function_with_inplace(SILU), inplace_function(SILU)
+mish, mish_ = function_with_inplace(MISH), inplace_function(MISH)
+hardswish, hardswish_ = function_with_inplace(HARDSWISH), inplace_function(HARDSWISH)
+hardsigmoid, hardsigmoid_ = function_with_inplace(HARDSIGMOID), inplace_function(HARDSIGMOID)
+sigmoid, sigmoid_ = function(SIGMOID), inplace_function(SIGMOID)
+tanh, tanh_ = function(TANH), inplace_function(TANH)
+
+
+def leaky_relu(
+    input: Tensor, negative_slope: float = 0.01, inplace: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """``torch.nn.functional.leaky_relu`` through oneDNN."""
+    return call_activation(LEAKY_RELU, input, (negative_slope,), inplace, out)
+
+
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`leaky_relu`, written over its input."""
+    return call(LEAKY_RELU, (input,), (negative_slope,), input, True)
+
+
+def elu(
+    input: Tensor, alpha: float = 1.0, inplace: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """``torch.nn.functional.elu`` through oneDNN."""
+    return call_activation(ELU, input, (alpha,), inplace, out)
+
+
+def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`elu`, written over its input."""
+    return call(ELU, (input,), (alpha,), input, True)
+
+
+def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
+    """``torch.nn.functional.gelu`` through oneDNN."""
+    return call(GELU, (input,), (approximate,), out)
+
+
+def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
+    """`gelu`, written over its input."""
+    return call(GELU, (input,), (approximate,), input, True)
+
+
+def softplus(
+    input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, out: Tensor | None = None
+) -> Tensor:
+    """``torch.nn.functional.softplus`` through oneDNN."""
+    return call(SOFTPLUS, (input,), (beta, threshold), out)
+
+
+def softplus_(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`softplus`, written over its input."""
+    return call(SOFTPLUS, (input,), (beta, threshold), input, True)
+
+
+def hardtanh(
+    input: Tensor,
+    min_val: float = -1.0,
+    max_val: float = 1.0,
+    inplace: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``torch.nn.functional.hardtanh`` through oneDNN."""
+    return call_activation(HARDTANH, input, (min_val, max_val), inplace, out)
+
+
+def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """`hardtanh`, written over its input."""
+    return call(HARDTANH, (input,), (min_val, max_val), input, True)

@@ -1,0 +1,89 @@
+"""Checks that several families share.
+
+A check here never words an error for an invalid call: it raises `Unsupported`, and torch then
+refuses the call with its own exception.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from primcache.runtime.errors import Unsupported
+from primcache.runtime.layout import Dims, Meta
+from primcache.runtime.operator import Operand, Stage
+
+LARGEST = torch.finfo(torch.float32).max
+SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_EXACT = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def require(condition: object, detail: str) -> None:
+    if not condition:
+        raise Unsupported("unimplemented", detail)
+
+
+def tensor(operand: Operand) -> Meta:
+    if not isinstance(operand, Meta):
+        raise Unsupported("unimplemented", "an operand is not a plain tensor")
+    return operand
+
+
+def is_exact(dtype: torch.dtype) -> bool:
+    return dtype in _EXACT
+
+
+def require_floating(dtype: torch.dtype) -> None:
+    if dtype not in _FLOATING:
+        raise Unsupported("dtype", f"oneDNN doesn't compute in {dtype}")
+
+
+def is_real(value: object) -> bool:
+    """Whether an attribute is a number that float32 can hold."""
+    return isinstance(value, int | float) and abs(value) <= min(LARGEST, 2**63 - 1)
+
+
+def stage_unless_matching(operand: Meta, wanted: Meta) -> Stage | None:
+    return None if operand.matches(wanted) else Stage(wanted)
+
+
+def threads_for(work: int, threads: int, serial_below: int) -> int:
+    """One thread for a problem that takes less time than waking the others."""
+    return 1 if work < serial_below else threads
+
+
+def integer(name: str, value: Any) -> int:
+    """An integer argument. 1.0 and True equal 1, and so would pass for it in a cache key."""
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    return operator.index(value)
+
+
+def integers(name: str, values: int | Sequence[int]) -> Dims:
+    if type(values) is int:
+        return (values,)
+    if not isinstance(values, tuple | list):
+        return (integer(name, values),)
+    for value in values:
+        if type(value) is not int:
+            return tuple([integer(name, value) for value in values])
+    return tuple(values)
+
+
+def published(function: _Function, name: str, doc: str) -> _Function:
+    """Names a generated function as ``primcache.NAME``, which also lets it be pickled."""
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = "primcache"
+    function.__doc__ = doc
+    # torch.compile keeps its caches for each code object.
+    function.__code__ = function.__code__.replace(co_name=name)
+    return function

@@ -1,0 +1,151 @@
+"""What `linear` and the convolutions share: fused activation and residual, and autocast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
+
+from primcache.ops import activations, arguments
+from primcache.ops.arguments import require
+from primcache.ops.unary import KERNELS
+from primcache.runtime import destination
+from primcache.runtime.dispatch import call
+from primcache.runtime.errors import Unsupported
+from primcache.runtime.fallback import needs_gradient, refuse_out_with_gradient
+from primcache.runtime.layout import Meta, broadcast_shape
+from primcache.runtime.operator import Operand, Operator, Saved, Stage
+from primcache.runtime.packing import PackedWeight
+from primcache.runtime.program import Algorithm
+
+_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "leaky_relu": (0.01,),
+    "elu": (1.0,),
+    "gelu": ("none",),
+    "softplus": (1.0, 20.0),
+    "hardtanh": (-1.0, 1.0),
+}
+ACTIVATIONS: dict[str, tuple[Operator, tuple[Any, ...]]] = {
+    **{op.name: (op, _DEFAULTS.get(op.name, ())) for op in activations.OPERATORS},
+    "gelu_tanh": (activations.GELU, ("tanh",)),
+}
+"""For each value of ``activation=``, the operator and its parameters."""
+
+
+class Epilogue(NamedTuple):
+    """What a kernel does to a product before it stores it."""
+
+    has_bias: bool = False
+    scale: float = 1.0
+    has_residual: bool = False
+    activation: Algorithm = Algorithm()
+    drops_nan: bool = False
+
+
+def epilogue(bias: Operand, residual: Operand, activation: str | None) -> Epilogue:
+    plain = Epilogue(has_bias=bias is not None, has_residual=residual is not None)
+    if activation is None:
+        return plain
+    op, parameters = ACTIVATIONS[activation]
+    kernel = KERNELS[op.name](*parameters)
+    return plain._replace(activation=kernel.algorithm, drops_nan=kernel.guard is not None)
+
+
+def require_one_dtype(*operands: Operand) -> torch.dtype:
+    dtypes = {arguments.tensor(operand).dtype for operand in operands if operand is not None}
+    if len(dtypes) != 1:
+        raise Unsupported("dtype", "the operands' dtypes differ")
+    dtype = dtypes.pop()
+    arguments.require_floating(dtype)
+    return dtype
+
+
+def residual_stage(residual: Operand, computed: Meta) -> Stage | None:
+    if residual is None:
+        return None
+    meta = arguments.tensor(residual)
+    fits = broadcast_shape(meta.shape, computed.shape) == computed.shape
+    require(fits, "the residual doesn't broadcast to the result")
+    return arguments.stage_unless_matching(meta, computed)
+
+
+def finish(product: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+    """The residual and the activation, by torch."""
+    if residual is not None:
+        product = product + residual
+    if activation is None:
+        return product
+    op, parameters = ACTIVATIONS[activation]
+    return op.reference(product, *parameters)
+
+
+def before_activation(gradient: Tensor, saved: Saved, reference: Callable[..., Tensor]) -> Tensor:
+    """The gradient of a fused activation's input, which has to be computed again.
+
+    Only a graph that was traced without gradients gets here: `call_fused` fuses no activation
+    into a call that needs them.
+    """
+    *attributes, activation = saved.attributes
+    if activation is None:
+        return gradient
+    op, parameters = ACTIVATIONS[activation]
+    before = reference(*saved.operands, *attributes, None)
+    after = op.reference(before, *parameters) if op.gradient.reads_result else None
+    inner = Saved([before], [tuple(before.shape)], parameters, after, [True], saved.traced)
+    (found,) = op.gradient.formula(gradient, inner)
+    assert found is not None
+    return found
+
+
+def autocast(operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands of a product in the dtype that CPU autocast gives them."""
+    if not torch.is_autocast_enabled("cpu"):
+        return operands
+    dtype = torch.get_autocast_dtype("cpu")
+    return [_autocast(operand, dtype) for operand in operands]
+
+
+def _autocast(operand: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(operand, Tensor | PackedWeight):
+        return operand
+    if not operand.dtype.is_floating_point or operand.dtype == torch.float64:
+        return operand
+    if isinstance(operand, PackedWeight):
+        return operand._cast(dtype)
+    return operand.to(dtype) if operand.device.type == "cpu" else operand
+
+
+def call_fused(
+    op: Operator,
+    operands: Sequence[Any],
+    attributes: tuple[Any, ...],
+    activation: str | None,
+    residual: Tensor | None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Calls an operator whose last operand is the residual and last attribute the activation."""
+    if _is_any_autocast_enabled() and out is None:
+        operands = autocast(operands)
+    fuses = True
+    if activation is not None:
+        if not isinstance(activation, str) or activation not in ACTIVATIONS:
+            raise ValueError(
+                f"{op.name}: activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}"
+            )
+        # Backward needs the activation's input, which a fused kernel never stores.
+        fuses = not (is_grad_enabled() and needs_gradient((*operands, residual)))
+    if residual is not None and fuses:
+        fuses = isinstance(residual, Tensor) and residual.dtype == getattr(operands[0], "dtype", 0)
+    if fuses:
+        return call(op, (*operands, residual), (*attributes, activation), out)
+
+    if out is not None:
+        refuse_out_with_gradient(op, (*operands, residual), out)
+    result = finish(call(op, (*operands, None), (*attributes, None)), residual, activation)
+    if out is None:
+        return result
+    destination.check(op, out, result, inplace=False)
+    return destination.deliver(out, result)

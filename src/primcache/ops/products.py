@@ -1,0 +1,320 @@
+"""matmul, bmm, addmm and linear."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+
+from primcache.ops import arguments, fusion
+from primcache.ops.arguments import require
+from primcache.ops.fusion import Epilogue
+from primcache.ops.row_product import SERIAL_BELOW, RowProduct, WeightForm
+from primcache.runtime import library
+from primcache.runtime.dispatch import call
+from primcache.runtime.errors import Unsupported
+from primcache.runtime.layout import Dims, Meta, broadcast_shape
+from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Packed, Saved, Stage
+from primcache.runtime.packing import PackedWeight
+from primcache.runtime.program import RESULT, Problem, Program
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class _Batched(NamedTuple):
+    problem: Problem
+
+    def program(self) -> Program:
+        program = Program()
+        source = program.slot(0, self.problem.source)
+        weights = program.slot(1, self.problem.weights)
+        program.run(self.problem, source, program.slot(RESULT.slot, self.problem.result), weights)
+        return program
+
+
+def weight_form(matrix: Meta) -> tuple[WeightForm, Stage | None]:
+    """How oneDNN reads the last two dimensions, inner by columns, and any copy that it needs."""
+    rank = len(matrix.shape)
+    order = list(range(rank))
+    by_column = rank > 1 and min(matrix.shape[-2:]) > 1 and matrix.strides[-2] < matrix.strides[-1]
+    if by_column:
+        order[-2:] = rank - 1, rank - 2
+    stage = arguments.stage_unless_matching(matrix, Meta.dense(matrix.shape, matrix.dtype, order))
+    return "by column" if by_column else "by row", stage
+
+
+def _lower_rows(
+    source: Meta, product: RowProduct, result: Meta, stages: list[Stage | None], family: object
+) -> Lowering:
+    """Completes a lowering whose `stages` lack only the source's."""
+    library.require(result.dtype)
+    if not result.numel or not source.numel:
+        raise Unsupported("empty")
+    stage = arguments.stage_unless_matching(source, Meta.dense(source.shape, source.dtype))
+    work = None
+    if stage and len(source.shape) == 2 and source.is_dense_in((1, 0)) and not product.packing():
+        work = product._replace(source_by_column=True).shape_free()
+    stages[product.slots[0]] = None if work else stage
+    work = work or product.shape_free()
+    return Lowering(result, work, tuple(stages), packing=product.packing(), family=family)
+
+
+def _lower_linear(
+    threads: int,
+    input: Operand,
+    weight: Operand,
+    bias: Operand,
+    residual: Operand,
+    activation: str | None,
+) -> Lowering:
+    source = arguments.tensor(input)
+    matrix = weight.values if isinstance(weight, Packed) else arguments.tensor(weight)
+    dtype = fusion.require_one_dtype(source, matrix, bias, residual)
+    require(len(matrix.shape) == 2, "the weight is no matrix")
+    columns, inner = matrix.shape
+    require(source.shape[-1:] == (inner,), "the inner sizes differ")
+    result = Meta.dense((*source.shape[:-1], columns), dtype)
+
+    form, weight_stage = weight_form(Meta(matrix.shape[::-1], matrix.strides[::-1], dtype))
+    if isinstance(weight, Packed):
+        form, weight_stage = "packed", None
+    elif weight_stage:
+        weight_stage = Stage(Meta(matrix.shape, weight_stage.copy.strides[::-1], dtype))
+    bias_stage = None
+    if isinstance(bias, Meta):
+        require(bias.shape in ((columns,), (1,)), "the bias is not one value for each column")
+        bias_stage = arguments.stage_unless_matching(bias, Meta.dense((columns,), dtype))
+    stages = [None, weight_stage, bias_stage, fusion.residual_stage(residual, result)]
+    epilogue = fusion.epilogue(bias, residual, activation)
+    product = RowProduct(
+        math.prod(source.shape[:-1]), inner, columns, dtype, threads, form, epilogue
+    )
+    return _lower_rows(source, product, result, stages, (matrix.shape, form))
+
+
+def _lower_addmm(
+    threads: int, input: Operand, mat1: Operand, mat2: Operand, beta: Any, alpha: Any
+) -> Lowering:
+    dtype = fusion.require_one_dtype(input, mat1, mat2)
+    addend, source, matrix = map(arguments.tensor, (input, mat1, mat2))
+    require(len(source.shape) == len(matrix.shape) == 2, "an operand is no matrix")
+    (rows, inner), columns = source.shape, matrix.shape[1]
+    require(inner == matrix.shape[0], "the inner sizes differ")
+    require(arguments.is_real(beta) and arguments.is_real(alpha), "a factor is no finite number")
+    require(alpha != 0, "with alpha=0 there is no product")
+    result = Meta.dense((rows, columns), dtype)
+    stage = fusion.residual_stage(addend, result)
+    if beta == 0:  # torch then ignores the addend, NaN and all
+        epilogue, stage = Epilogue(scale=alpha), None
+    elif beta == 1 and alpha == 1 and addend.matches(Meta.dense((columns,), dtype)):
+        epilogue, stage = Epilogue(has_bias=True), None
+    else:
+        epilogue = Epilogue(scale=alpha, has_residual=True)
+        if beta != 1:
+            require(dtype == torch.float32, "scaling the addend first would round it twice")
+            stage = Stage(result, factor=beta)
+    form, matrix_stage = weight_form(matrix)
+    product = RowProduct(rows, inner, columns, dtype, threads, form, epilogue, slots=(1, 2, 0, 0))
+    return _lower_rows(source, product, result, [stage, None, matrix_stage], matrix.shape)
+
+
+def _lower_matmul(threads: int, input: Operand, other: Operand) -> Lowering:
+    dtype = fusion.require_one_dtype(input, other)
+    first, second = arguments.tensor(input), arguments.tensor(other)
+    require(first.shape and second.shape, "an operand has no dimension")
+    inner = first.shape[-1]
+    require(inner == second.shape[-2 if len(second.shape) > 1 else 0], "the inner sizes differ")
+    if len(second.shape) > 2:
+        return _lower_batched(threads, first, second)
+    result = Meta.dense(first.shape[:-1] + second.shape[1:], dtype)
+    form, stage = weight_form(second)
+    rows, columns = math.prod(first.shape[:-1]), math.prod(second.shape[1:])
+    product = RowProduct(rows, inner, columns, dtype, threads, form)
+    return _lower_rows(first, product, result, [None, stage], None)
+
+
+def _lower_batched(threads: int, first: Meta, second: Meta) -> Lowering:
+    """Both operands become dense stacks of matrices: oneDNN 3.2 mishandles gaps between them."""
+    batch = broadcast_shape(first.shape[:-2], second.shape[:-2])
+    require(batch is not None, "the batch sizes don't broadcast")
+    assert batch is not None
+    dtype, (inner, columns) = first.dtype, second.shape[-2:]
+    count, rows = math.prod(batch), math.prod(first.shape[-2:-1])
+    result = Meta.dense((*batch, *first.shape[-2:-1], columns), dtype)
+
+    def broadcast(meta: Meta, shape: Dims) -> Meta:
+        return Meta(shape, meta.strides_in(shape), dtype)
+
+    source = broadcast(first, (*batch, rows, inner))
+    form, second_stage = weight_form(broadcast(second, (*batch, inner, columns)))
+    first_stage = arguments.stage_unless_matching(source, Meta.dense(source.shape, dtype))
+    problem = Problem(
+        "matmul",
+        arguments.threads_for(result.numel * inner, threads, SERIAL_BELOW),
+        Meta.dense((count, rows, inner), dtype),
+        Meta.dense((count, rows, columns), dtype),
+        Meta.dense((count, inner, columns), dtype, (0, 2, 1) if form == "by column" else None),
+    )
+    return Lowering(result, _Batched(problem), (first_stage, second_stage))
+
+
+def _lower_bmm(threads: int, input: Operand, mat2: Operand) -> Lowering:
+    first, second = arguments.tensor(input), arguments.tensor(mat2)
+    are_stacks = len(first.shape) == len(second.shape) == 3 and first.shape[0] == second.shape[0]
+    require(are_stacks, "the operands are not equally long stacks of matrices")
+    return _lower_matmul(threads, first, second)
+
+
+def _product(saved: Saved, first: Tensor, second: Tensor) -> Tensor:
+    if saved.traced:
+        return torch.ops.primcache.matmul(first, second)  # type: ignore[no-any-return]
+    return call(MATMUL, (first, second))
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _matmul_backward(gradient: Tensor, saved: Saved) -> Gradients:
+    first, second = saved.operands
+    first_rank, second_rank = (len(shape or ()) for shape in saved.shapes)
+    if second_rank == 1:
+        gradient = gradient.unsqueeze(-1)
+    if first_rank == 1:
+        gradient = gradient.unsqueeze(-2)
+    for_first = for_second = None
+    if saved.wanted[0]:
+        for_first = _product(saved, gradient, second[None] if second_rank == 1 else second.mT)
+    if saved.wanted[1]:
+        if second_rank > 2:
+            for_second = _product(saved, first[:, None] if first_rank == 1 else first.mT, gradient)
+        else:
+            for_second = _product(saved, _as_rows(first).T, _as_rows(gradient))
+            for_second = for_second.squeeze(-1) if second_rank == 1 else for_second
+    return for_first, for_second
+
+
+def _addmm_backward(gradient: Tensor, saved: Saved) -> Gradients:
+    _, mat1, mat2 = saved.operands
+    beta, alpha = saved.attributes
+    scaled = gradient if alpha == 1 else gradient * alpha
+    return (
+        gradient if beta == 1 else gradient * beta,
+        _product(saved, scaled, mat2.T) if saved.wanted[1] else None,
+        _product(saved, mat1.T, scaled) if saved.wanted[2] else None,
+    )
+
+
+def _linear_reference(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, activation: Any
+) -> Tensor:
+    return fusion.finish(F.linear(input, weight, bias), residual, activation)
+
+
+def _linear_backward(gradient: Tensor, saved: Saved) -> Gradients:
+    input, weight = saved.operands[:2]
+    gradient = fusion.before_activation(gradient, saved, _linear_reference)
+    return (
+        _product(saved, gradient, weight) if saved.wanted[0] else None,
+        _product(saved, _as_rows(gradient).T, _as_rows(input)) if saved.wanted[1] else None,
+        gradient,
+        gradient,
+    )
+
+
+_EACH_READS_THE_OTHER = Gradient(_matmul_backward, reads=((1,), (0,)))
+MATMUL = Operator(
+    name="matmul",
+    family="dense",
+    operands=("input", "other"),
+    attributes={},
+    reference=torch.matmul,
+    lower=_lower_matmul,
+    gradient=_EACH_READS_THE_OTHER,
+    casts_result=False,
+)
+BMM = Operator(
+    name="bmm",
+    family="dense",
+    operands=("input", "mat2"),
+    attributes={},
+    reference=torch.bmm,
+    lower=_lower_bmm,
+    gradient=_EACH_READS_THE_OTHER,
+    casts_result=False,
+)
+ADDMM = Operator(
+    name="addmm",
+    family="dense",
+    operands=("input", "mat1", "mat2"),
+    attributes={"beta": "Scalar", "alpha": "Scalar"},
+    reference=lambda input, mat1, mat2, beta, alpha: torch.addmm(
+        input, mat1, mat2, beta=beta, alpha=alpha
+    ),
+    lower=_lower_addmm,
+    gradient=Gradient(_addmm_backward, reads=((), (2,), (1,))),
+    casts_result=False,
+)
+LINEAR = Operator(
+    name="linear",
+    family="dense",
+    operands=("input", "weight", "bias?", "residual?"),
+    attributes={"activation": "str?"},
+    reference=_linear_reference,
+    lower=_lower_linear,
+    gradient=Gradient(_linear_backward, reads=((1,), (0,))),
+    casts_result=False,
+)
+OPERATORS = (MATMUL, BMM, ADDMM, LINEAR)
+
+
+def _call_product(
+    op: Operator, operands: tuple[Tensor, ...], attributes: tuple[Any, ...], out: Tensor | None
+) -> Tensor:
+    # As in eager, autocast leaves a call with out= alone.
+    if out is None and _is_any_autocast_enabled():
+        return call(op, fusion.autocast(operands), attributes)
+    return call(op, operands, attributes, out)
+
+
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """``torch.matmul``, with all its rank and broadcast rules."""
+    return _call_product(MATMUL, (input, other), (), out)
+
+
+def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """``torch.bmm``."""
+    return _call_product(BMM, (input, mat2), (), out)
+
+
+def addmm(
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``torch.addmm``: ``beta * input + alpha * (mat1 @ mat2)``."""
+    return _call_product(ADDMM, (input, mat1, mat2), (beta, alpha), out)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``activation(input @ weight.T + bias + residual)`` in one kernel.
+
+    `activation` names an activation with its default parameters, or is ``"gelu_tanh"``.
+    """
+    return fusion.call_fused(LINEAR, (input, weight, bias), (), activation, residual, out)

@@ -1,0 +1,156 @@
+"""Rows times a weight matrix, with a set of kernels that doesn't grow with the row count.
+
+Cached and bypassed calls take the same steps, so they give the same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+
+from primcache.ops import arguments
+from primcache.ops.fusion import Epilogue
+from primcache.runtime import native
+from primcache.runtime.layout import Meta
+from primcache.runtime.program import RESULT, RUN_TIME, Place, Problem, Program
+
+WHOLE_TILES = (2048, 512, 256, 128)
+LAST_TILES = (1, 2, *range(4, 64, 4), *range(64, 129, 8))
+"""The rest of the rows are padded up to one of these, which wastes 3 rows in 70 on average."""
+
+SERIAL_BELOW = 2**16
+"""Multiplications."""
+
+_LAYOUT_ROWS = 128
+
+WeightForm = Literal["packed", "by column", "by row"]
+"""``by column`` is how `linear` stores its weight: each output's coefficients side by side."""
+
+
+def tiles(rows: int) -> Iterator[tuple[int, int, int]]:
+    """The first row, the row count, and the kernel's row count of each tile."""
+    start = 0
+    for size in WHOLE_TILES:
+        while rows - start >= size:
+            yield start, size, size
+            start += size
+    if rest := rows - start:
+        yield start, rest, next(size for size in LAST_TILES if size >= rest)
+
+
+@functools.lru_cache(1024)
+def packing(inner: int, columns: int, dtype: torch.dtype, threads: int) -> Problem:
+    """The problem whose weight layout every row count shares."""
+    source, result = (Meta.dense((_LAYOUT_ROWS, size), dtype) for size in (inner, columns))
+    weights = Meta.dense((columns, inner), dtype)
+    return Problem("inner_product", threads, source, result, weights, choose_layout=True)
+
+
+class RowProduct(NamedTuple):
+    rows: int
+    inner: int
+    columns: int
+    dtype: torch.dtype
+    threads: int
+    weights: WeightForm
+    epilogue: Epilogue = Epilogue()
+    source_by_column: bool = False
+    method: Literal["tiles", "run-time rows", "one kernel"] = "tiles"
+    slots: tuple[int, int, int, int] = (0, 1, 2, 3)
+    """Which operands are the source, the weights, the bias and the residual."""
+
+    def packing(self) -> Problem | None:
+        if self.weights != "packed":
+            return None
+        return packing(self.inner, self.columns, self.dtype, self.threads)
+
+    def shape_free(self) -> RowProduct | None:
+        """This product by its fastest shape-free method; None if its source must be by row."""
+        if self.weights == "packed":
+            return self
+        # brgemm beats the run-time gemm kernel on linear's layout, except for a single row.
+        prefers_tiles = self.weights == "by column" and self.rows > 1 and not self.source_by_column
+        if prefers_tiles and _implementation(self._problem(_LAYOUT_ROWS)).startswith("brg"):
+            return self
+        if not self.epilogue.has_residual and _implementation(self._problem(RUN_TIME)):
+            return self._replace(method="run-time rows")
+        return None if self.source_by_column else self
+
+    def _problem(self, rows: int) -> Problem:
+        dtype, columns, epilogue = self.dtype, self.columns, self.epilogue
+        # A source by column is a weight's gradient, where it is the inner size that keeps changing.
+        inner = RUN_TIME if self.source_by_column and rows == RUN_TIME else self.inner
+        source = Meta((rows, inner), (1, rows) if self.source_by_column else (inner, 1), dtype)
+        result = Meta((rows, columns), (columns, 1), dtype)
+        if self.weights == "packed":
+            weights, bias = Meta.dense((columns, inner), dtype), Meta.dense((columns,), dtype)
+        else:
+            strides = (1, inner) if self.weights == "by column" else (columns, 1)
+            weights, bias = Meta((inner, columns), strides, dtype), Meta.dense((1, columns), dtype)
+        work = (self.rows if rows == RUN_TIME else rows) * self.inner * columns
+        return Problem(
+            "inner_product" if self.weights == "packed" else "matmul",
+            arguments.threads_for(work, self.threads, SERIAL_BELOW),
+            source,
+            result,
+            weights,
+            bias if epilogue.has_bias else None,
+            result if epilogue.has_residual else None,
+            epilogue.activation,
+            epilogue.scale,
+            layout_of=self.packing(),
+        )
+
+    def program(self) -> Program:
+        program = Program()
+        source, _, _, residual = self.slots
+        result = Meta.dense((self.rows, self.columns), self.dtype)
+        self.add_steps(
+            program,
+            program.slot(source, Meta.dense((self.rows, self.inner), self.dtype)),
+            program.slot(RESULT.slot, result),
+            program.slot(residual, result if self.epilogue.has_residual else None),
+        )
+        return program
+
+    def add_steps(self, program: Program, source: Place, result: Place, residual: Place) -> None:
+        # The size serves only to realign an operand, which a packed one never needs.
+        weights = program.slot(self.slots[1], Meta.dense((self.inner, self.columns), self.dtype))
+        row = Meta.dense((self.columns,), self.dtype)
+        bias = program.slot(self.slots[2], row if self.epilogue.has_bias else None)
+        if self.epilogue.drops_nan:
+            program.watch = "decides"
+        if self.method != "tiles":
+            exact = self._problem(self.rows)
+            if self.method == "one kernel":
+                program.run(exact, source, result, weights, bias, residual)
+            else:
+                program.run(self._problem(RUN_TIME), source, result, weights, bias, actual=exact)
+            return
+
+        source_row, result_row = self.inner * self.dtype.itemsize, row.span
+
+        def padded(place: Place, row_bytes: int, rows: int, size: int) -> Place:
+            copy = program.scratch(size * row_bytes)
+            program.copy(place, copy, rows * row_bytes)
+            program.zero(copy.after(rows * row_bytes), (size - rows) * row_bytes)
+            return copy
+
+        for start, rows, size in tiles(self.rows):
+            reads = source.after(start * source_row)
+            adds = residual.after(start * result_row)
+            writes = final = result.after(start * result_row)
+            if size != rows:
+                reads = padded(reads, source_row, rows, size)
+                if self.epilogue.has_residual:
+                    adds = padded(adds, result_row, rows, size)
+                writes = program.scratch(size * result_row)
+            program.run(self._problem(size), reads, writes, weights, bias, adds)
+            if size != rows:
+                program.copy(writes, final, rows * result_row)
+
+
+_implementation = functools.lru_cache(1024)(native.implementation)

@@ -1,0 +1,66 @@
+"""Says why a key is new, in the caller's own shapes: what differs from the nearest known call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from primcache.runtime.operator import Operand, Packed, dtype_name
+from primcache.runtime.recipe import Recipe, tensor_meta
+
+# When several things differ, the first of these names the miss: a new shape also brings new
+# strides, and new weights often new attributes, but not the other way round.
+_PRECEDENCE = ("threads", "dtype", "attribute", "shape", "layout")
+
+
+def explain(recipe: Recipe, known: Iterable[Recipe]) -> tuple[str, str]:
+    """The reason and its detail. `known` has earlier calls of the operator, latest first."""
+    candidates = [list(_differences(other, recipe)) for other in known if other.key != recipe.key]
+    nearest = min(filter(None, candidates), key=_distance, default=None)
+    if nearest is None:
+        return "cold", f"first call of {recipe.op.name}"
+    nearest.sort(key=lambda difference: _PRECEDENCE.index(difference[0]))
+    return nearest[0][0], "; ".join(detail for _, detail in nearest)
+
+
+def _distance(differences: list[tuple[str, str]]) -> tuple[int, int]:
+    return len({reason for reason, _ in differences}), len(differences)
+
+
+def _differences(old: Recipe, new: Recipe) -> Iterator[tuple[str, str]]:
+    if old.threads != new.threads:
+        yield "threads", f"threads: {old.threads} -> {new.threads}"
+    for name, before, after in zip(new.op.attributes, old.attributes, new.attributes, strict=True):
+        if before != after:
+            yield "dtype" if name == "dtype" else "attribute", f"{name}: {before} -> {after}"
+    for name, was, now in zip(new.op.operands, old.operands, new.operands, strict=True):
+        if was != now:
+            yield from _operand_differences(name.rstrip("?"), was, now)
+
+
+def _operand_differences(name: str, old: Operand, new: Operand) -> Iterator[tuple[str, str]]:
+    before, after = tensor_meta(old), tensor_meta(new)
+    if before is None or after is None:
+        if before is not after:
+            reason = "attribute" if old is None or new is None else "shape"
+            yield reason, f"{name}: {_form(old)} -> {_form(new)}"
+        return
+    if before.dtype != after.dtype:
+        yield "dtype", f"{name} dtype: {dtype_name(before.dtype)} -> {dtype_name(after.dtype)}"
+    if len(before.shape) != len(after.shape):
+        yield "shape", f"{name} shape: {before.shape} -> {after.shape}"
+        return
+    for dim, (was, now) in enumerate(zip(before.shape, after.shape, strict=True)):
+        if was != now:
+            yield "shape", f"{name} dim {dim}: {was} -> {now}"
+    if before.order != after.order or (
+        before.shape == after.shape and before.strides != after.strides
+    ):
+        yield "layout", f"{name} strides: {before.strides} -> {after.strides}"
+    if type(old) is not type(new):
+        yield "layout", f"{name}: {_form(old)} -> {_form(new)}"
+
+
+def _form(operand: Operand) -> str:
+    if isinstance(operand, Packed):
+        return "packed"
+    return "none" if operand is None else "tensor" if tensor_meta(operand) else "number"

@@ -1,0 +1,139 @@
+"""Plain records of what the native layer builds. Their fields mirror ``native/primcache.h``."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+from primcache.runtime.layout import Dims, Meta
+
+RUN_TIME = -1
+"""A size or stride that a kernel learns only when it runs."""
+
+Kind = Literal[
+    "eltwise",
+    "binary",
+    "softmax",
+    "layer_norm",
+    "matmul",
+    "inner_product",
+    "convolution",
+    "reorder",
+]
+Watch = Literal["nothing", "filters", "decides"]
+
+
+class Algorithm(NamedTuple):
+    name: str = ""
+    alpha: float = 0.0
+    beta: float = 0.0
+
+
+class Problem(NamedTuple):
+    """Everything that determines one oneDNN primitive."""
+
+    kind: Kind
+    threads: int
+    source: Meta
+    result: Meta | None
+    weights: Meta | None = None
+    bias: Meta | None = None
+    residual: Meta | None = None
+    algorithm: Algorithm = Algorithm()
+    scale: float = 1.0
+    epsilon: float = 0.0
+    strides: Dims = ()
+    dilations: Dims = ()
+    pad_before: Dims = ()
+    pad_after: Dims = ()
+    choose_layout: bool = False
+    layout_of: Problem | None = None
+    skip: int = 0
+
+
+class Place(NamedTuple):
+    slot: int
+    offset: int = 0
+
+    def after(self, count: int) -> Place:
+        return Place(self.slot, self.offset + count)
+
+
+RESULT, SCRATCH, NUMBER = Place(4), Place(5), Place(6)
+
+
+class Step(NamedTuple):
+    action: Literal["run", "copy", "zero", "check_moments"]
+    source: Place = RESULT
+    result: Place = RESULT
+    weights: Place = RESULT
+    bias: Place = RESULT
+    residual: Place = RESULT
+    extent: int = 0
+    epsilon: float = 0.0
+    problem: Problem | None = None
+    actual: Problem | None = None
+
+
+class Guard(NamedTuple):
+    """The inputs on which a kernel agrees with torch; results for the rest are repaired.
+
+    NaN is always outside. `flagged` says that the processor raises its invalid-operation flag for
+    every input that needs repair, which spares a call that is not in place from reading them twice.
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+    tiny: float = 0.0
+    flagged: bool = False
+
+
+class Program:
+    """Collects the steps of a plan."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.scans: list[tuple[Place, Meta, Guard]] = []
+        self.watch: Watch = "nothing"
+        self.slots: dict[int, Meta] = {}
+        self.scratch_bytes = 0
+
+    def slot(self, index: int, meta: Meta | None) -> Place:
+        """Declares what a call passes as an operand, or as `RESULT.slot`."""
+        if meta is not None:
+            self.slots[index] = meta
+        return Place(index)
+
+    def scratch(self, count: int) -> Place:
+        place = SCRATCH.after(self.scratch_bytes)
+        self.scratch_bytes += -(-count // 64) * 64
+        return place
+
+    def run(
+        self,
+        problem: Problem,
+        source: Place,
+        result: Place,
+        weights: Place = RESULT,
+        bias: Place = RESULT,
+        residual: Place = RESULT,
+        actual: Problem | None = None,
+    ) -> None:
+        step = Step("run", source, result, weights, bias, residual, problem=problem, actual=actual)
+        self.steps.append(step)
+
+    def copy(self, source: Place, result: Place, count: int) -> None:
+        self.steps.append(Step("copy", source, result, extent=count))
+
+    def zero(self, result: Place, count: int) -> None:
+        self.steps.append(Step("zero", result=result, extent=count))
+
+    def check_moments(self, moments: Place, rows: int, epsilon: float) -> None:
+        self.steps.append(Step("check_moments", moments, extent=rows, epsilon=epsilon))
+
+    def guard(self, place: Place, meta: Meta, guard: Guard | None) -> None:
+        """Has each call look for values outside `guard` in the dense operand at `place`."""
+        if guard is not None:
+            self.scans.append((place, meta, guard))
+            if guard.flagged:
+                self.watch = "filters"

@@ -2,7 +2,7 @@
 
 import click
 
-from primcache.cli import report, run
+from primcache.cli import doctor, report, run
 
 
 @click.group()
@@ -13,3 +13,4 @@ def main() -> None:
 
 main.add_command(report.report)
 main.add_command(run.run)
+main.add_command(doctor.doctor)

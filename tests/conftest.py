@@ -1,0 +1,49 @@
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+_COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
+settings.register_profile("quick", max_examples=40, derandomize=True, **_COMMON)
+settings.register_profile("long", max_examples=2000, print_blob=True, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+_DEFAULTS = {
+    "capacity": 1024,
+    "bypass_inplace": "calls",
+    "bypass_dynamic": "auto",
+    "route": "fastest",
+    "strict": False,
+    "verbose": 0,
+    "verbose_file": None,
+    "onednn_capacity": None,
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--threads", type=int, help="torch's thread count for the whole run")
+
+
+def pytest_configure(config):
+    if threads := config.getoption("--threads"):
+        import torch
+
+        torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """Every test starts with an empty cache, default settings and the same random numbers."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        yield
+        return
+    import primcache
+
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    primcache.clear()
+    yield
+    torch.set_num_threads(threads)
+    primcache.configure(**_DEFAULTS)

@@ -1,0 +1,1 @@
+"""Judges any candidate for a model against eager and a float64 run."""

@@ -1,0 +1,1 @@
+"""Whole models on primcache: `optimize`, and the ``torch.compile`` backend."""

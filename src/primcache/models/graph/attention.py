@@ -1,0 +1,59 @@
+"""Makes one product of the projections that feed an attention."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from primcache.models import layers
+from primcache.models.graph import nodes
+from primcache.models.graph.nodes import calls
+
+
+def join_projections(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if not calls(node, "scaled_dot_product_attention"):
+            continue
+        by_input: dict[Any, set[Node]] = {}
+        for projection in filter(None, map(_projection, node.args[:3])):
+            by_input.setdefault(projection.args[0], set()).add(projection)
+        for group in by_input.values():
+            if len(group) > 1:
+                _join(sorted(group))
+
+
+def _projection(heads: Any) -> Node | None:
+    """The linear layer behind ``linear(x).view(..., heads, size).transpose(...)``.
+
+    Such a view works on a slice of a wider product, and nothing but the attention sees its gaps.
+    """
+    if not calls(heads, "transpose", "permute") or len(heads.users) != 1:
+        return None
+    split = heads.args[0]
+    if not calls(split, "view", "reshape") or len(split.users) != 1:
+        return None
+    linear: Node = split.args[0]
+    if linear.target is not layers.linear or len(linear.users) != 1:
+        return None
+    before, after = nodes.form(linear), nodes.form(split)
+    if before is None or after is None or after.shape[:-2] != before.shape[:-1]:
+        return None
+    return linear if len(linear.args) == 3 and not linear.kwargs else None
+
+
+def _join(group: list[Node]) -> None:
+    first, last = group[0], group[-1]
+    weights, biases = ([node.args[index] for node in group] for index in (1, 2))
+    parameters = [value for value in (*weights, *biases) if value is not None]
+    if len({bias is None for bias in biases}) > 1 or not nodes.can_move_to(first, last):
+        return
+    if not all(isinstance(value, Node) and value.op == "placeholder" for value in parameters):
+        return
+    graph = first.graph
+    with graph.inserting_before(first):
+        joined = graph.call_function(layers.joined_linear, (first.args[0], weights, biases))
+    joined.meta["is_primcache"] = True
+    for index, node in enumerate(group):
+        nodes.replace(node, operator.getitem, joined, index)

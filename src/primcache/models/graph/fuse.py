@@ -1,0 +1,75 @@
+"""Draws batch norm, bias, residual and activation into the product before them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from primcache.models import layers
+from primcache.models.graph import nodes
+from primcache.models.graph.nodes import calls
+from primcache.ops import activations, fusion
+
+Fused = dict[str, Any] | None
+
+
+def fuse_epilogues(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target not in (layers.linear, layers.convolution):
+            continue
+        matchers: tuple[Callable[[Node, Node], Fused], ...] = (_batch_norm, _residual, _activation)
+        for matcher in matchers:
+            user = nodes.only_user(node)
+            if user is None or not nodes.looks_like(node, user):
+                break
+            fused = matcher(node, user)
+            if fused and nodes.can_move_to(node, user):
+                grown = nodes.replace(user, node.target, *node.args, **node.kwargs, **fused)
+                graph.erase_node(node)
+                node = grown
+
+
+def _batch_norm(product: Node, user: Node) -> Fused:
+    bound = nodes.inference_batch_norm(user)
+    if product.target is not layers.convolution or not bound or bound["input"] is not product:
+        return None
+    # Without a batch dimension, batch norm would take the wrong one for the channels.
+    if nodes.example(product).dim() != nodes.example(product.args[1]).dim():
+        return None
+    names = ("running_mean", "running_var", "weight", "bias", "eps")
+    return {"norm": tuple(bound[name] for name in names)}
+
+
+def _residual(product: Node, user: Node) -> Fused:
+    if user.kwargs or len(user.args) != 2:
+        return None
+    first, second = user.args
+    if not (calls(user, "add") or (calls(user, "iadd", "add_") and first is product)):
+        return None
+    other = second if first is product else first
+    form = nodes.form(other)
+    if other is product or form is None or form.dtype != nodes.example(product).dtype:
+        return None
+    return {"residual": other}
+
+
+def _activation(product: Node, user: Node) -> Fused:
+    if user.args[:1] != (product,):
+        return None
+    if user.target is activations.gelu:
+        return {"activation": "gelu_tanh"}
+    if calls(user, "hardtanh") and _parameters(user, ("min_val", "max_val"), (-1, 1)) == (0, 6):
+        return {"activation": "relu6"}
+    for name, (op, wanted) in fusion.ACTIVATIONS.items():
+        defaults = fusion.ACTIVATIONS[op.name][1]
+        is_op = calls(user, op.name, f"{op.name}_")
+        if is_op and _parameters(user, tuple(op.attributes), defaults) == wanted:
+            return {"activation": name}
+    return None
+
+
+def _parameters(node: Node, names: tuple[str, ...], defaults: tuple[Any, ...]) -> object:
+    bound = nodes.bind(node, "input", **dict(zip(names, defaults, strict=True)), inplace=False)
+    return bound and tuple(bound[name] for name in names)

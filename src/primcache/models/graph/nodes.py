@@ -1,0 +1,123 @@
+"""Questions about single nodes of a Dynamo graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from primcache.runtime.layout import Meta
+
+_NAMESPACES = (torch, F, torch._C._nn, operator)
+
+# Operators that write to nothing and switch no mode, unless they get inplace=True or out=.
+_PURE = (
+    *("add", "sub", "mul", "truediv", "floordiv", "pow", "_sym_sqrt", "getitem", "cat"),
+    *("item", "size", "view", "reshape", "transpose", "permute", "contiguous", "flatten"),
+    *("relu", "gelu", "silu", "sigmoid", "tanh", "softmax", "matmul", "layer_norm"),
+    *("linear", "conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "interpolate"),
+)
+
+
+def calls(node: object, *names: str) -> bool:
+    """Whether a node calls the torch function, tensor method or Python operator of such a name."""
+    if not isinstance(node, Node):
+        return False
+    if node.op == "call_method":
+        return node.target in names
+    return node.op == "call_function" and any(
+        node.target is getattr(space, name, None) for name in names for space in _NAMESPACES
+    )
+
+
+def bind(node: Node, *required: str, **defaults: Any) -> dict[str, Any] | None:
+    """A node's arguments by name, or None if it has others, such as ``out=``."""
+    names = (*required, *defaults)
+    bound = {**defaults, **dict(zip(names, node.args, strict=False)), **node.kwargs}
+    return bound if len(node.args) <= len(names) and bound.keys() == set(names) else None
+
+
+def example(node: object) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def hint(value: Any) -> Any:
+    """What a symbolic number was while tracing. Unlike ``int()``, this adds no guard."""
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
+
+
+def form(node: object) -> Meta | None:
+    """How a plain CPU tensor looked while tracing. Sizes may change later; the rest is guarded."""
+    value = example(node)
+    if type(value) is not torch._subclasses.FakeTensor or value.device.type != "cpu":
+        return None
+    if value.layout != torch.strided or value.is_nested or not value.is_floating_point():
+        return None
+    shape, strides = tuple(map(hint, value.shape)), tuple(map(hint, value.stride()))
+    return None if None in shape or None in strides else Meta(shape, strides, value.dtype)
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(example(node), Tensor)
+
+
+def looks_like(node: Node, other: Node) -> bool:
+    first, second = form(node), form(other)
+    return first is not None and second is not None and first.matches(second)
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def writes(node: Node) -> bool:
+    """Whether an operator that is otherwise pure has been asked to write in place."""
+    positional = calls(node, "relu", "relu6", "silu", "hardswish") and node.args[1:] == (True,)
+    return positional or bool(node.kwargs.get("inplace")) or "out" in node.kwargs
+
+
+def is_pure(node: Node) -> bool:
+    if node.op in ("placeholder", "get_attr") or node.meta.get("is_primcache"):
+        return True
+    if calls(node, "batch_norm"):
+        return inference_batch_norm(node) is not None
+    return calls(node, *_PURE) and not writes(node)
+
+
+def can_move_to(node: Node, later: Node) -> bool:
+    """Whether a node would read the same values, in the same modes, at a later node's place."""
+    between = node.next
+    while between is not later:
+        if not is_pure(between):
+            return False
+        between = between.next
+    return True
+
+
+def inference_batch_norm(node: Node) -> dict[str, Any] | None:
+    if node.target is not F.batch_norm:
+        return None
+    statistics = ("input", "running_mean", "running_var")
+    bound = bind(node, *statistics, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5)
+    return bound if bound and bound["training"] is False else None
+
+
+def replace(old: Node, function: Callable[..., Any], *positional: Any, **named: Any) -> Node:
+    """Puts a call of one of primcache's pure functions in a node's place."""
+    with old.graph.inserting_before(old):
+        new = old.graph.call_function(function, positional, named)
+    new.meta = {**old.meta, "is_primcache": True}
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+    return new
+
+
+def erase_unused(*nodes: Any) -> None:
+    for node in nodes:
+        if isinstance(node, Node) and not node.users and not node._erased:
+            node.graph.erase_node(node)

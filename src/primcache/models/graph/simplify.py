@@ -1,0 +1,78 @@
+"""Clears away what would stand between a product and the operators to fuse into it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from primcache.models.graph import nodes
+from primcache.models.graph.nodes import calls
+from primcache.ops import activations
+
+_X = object()
+# 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))), as GPT-2 and its heirs spell it.
+_INNER = ("add", _X, ("mul", 0.044715, ("pow", _X, 3)))
+_GELU_TANH = (
+    "mul",
+    ("mul", 0.5, _X),
+    ("add", 1, ("tanh", ("mul", math.sqrt(2 / math.pi), _INNER))),
+)
+
+
+def drop_idle_dropout(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=F.dropout):
+        bound = nodes.bind(node, "input", p=0.5, training=True, inplace=False)
+        if bound and bound["training"] is False:
+            node.replace_all_uses_with(bound["input"])
+            graph.erase_node(node)
+
+
+def drop_unused_numbers(graph: Graph) -> None:
+    """``dynamic=True`` makes each float an input that the graph reads with ``item()``."""
+    for node in reversed(graph.nodes):
+        is_number = calls(node, "truediv", "_sym_sqrt") and not nodes.is_tensor(node)
+        if is_number or (calls(node, "item") and node.args[0].op == "placeholder"):
+            nodes.erase_unused(node)
+
+
+def recognise_gelu(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        inputs: list[Node] = []
+        parts: list[Node] = []
+        if not _matches(node, _GELU_TANH, inputs, parts) or len(set(inputs)) != 1:
+            continue
+        if any(len(part.users) != 1 for part in parts[1:]):
+            continue
+        if nodes.looks_like(inputs[0], node) and nodes.can_move_to(min(parts), node):
+            nodes.replace(node, activations.gelu, inputs[0], "tanh")
+            nodes.erase_unused(*parts[1:])
+
+
+def _matches(value: Any, pattern: Any, inputs: list[Node], parts: list[Node]) -> bool:
+    if pattern is _X:
+        inputs.append(value)
+        return isinstance(value, Node)
+    if not isinstance(pattern, tuple):
+        return _is_constant(value, pattern)
+    name, *arguments = pattern
+    if not calls(value, name) or value.kwargs or len(value.args) != len(arguments):
+        return False
+    parts.append(value)
+    pairs = zip(value.args, arguments, strict=True)
+    return all(_matches(given, wanted, inputs, parts) for given, wanted in pairs)
+
+
+def _is_constant(value: Any, wanted: float) -> bool:
+    if not isinstance(value, Node):
+        return isinstance(value, int | float) and math.isclose(value, wanted, rel_tol=1e-9)
+    # The one float input that can't change between calls is math.pi.
+    if not calls(value, "_sym_sqrt") or wanted != math.sqrt(2 / math.pi):
+        return False
+    quotient: Any = value.args[0]
+    if not calls(quotient, "truediv") or quotient.args[0] != 2:
+        return False
+    divisor = quotient.args[1]
+    return calls(divisor, "item") and divisor.args[0].name.endswith("_math_pi")

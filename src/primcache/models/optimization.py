@@ -1,0 +1,72 @@
+"""optimize, restore and refresh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from torch import nn
+
+from primcache.models import modules, registry
+from primcache.models.modules import Optimized
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
+    """Each module under each of its names, with its parent there."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    named = dict(model.named_modules(remove_duplicate=False))
+    for name, module in named.items():
+        yield name, module, named[name.rpartition(".")[0]] if name else None
+
+
+def optimize(model: Model, *, exclude: Iterable[str] = ()) -> Model:
+    """Moves a model's linear layers, convolutions, layer norms and some activations onto primcache.
+
+    Works in place and returns the model. Weights are packed at their first use without gradients.
+    `exclude` has names, as in ``named_modules()``, or glob patterns; those modules and all inside
+    them are left alone. After a write that torch can't see, call `refresh`.
+    """
+    found = list(walk(model))
+    left: set[nn.Module] = set()
+    for pattern in [exclude] if isinstance(exclude, str) else exclude:
+        matches = [module for name, module, _ in found if fnmatchcase(name, pattern)]
+        if not matches:
+            children = ", ".join(name for name, _ in model.named_children())
+            raise ValueError(
+                f"exclude: expected the name of a module (the top ones are {children}), "
+                f"got {pattern!r}"
+            )
+        left.update(inner for module in matches for inner in module.modules())
+    for _, module, parent in found:
+        if module in left or isinstance(module, Optimized) or not modules.is_known(module):
+            continue
+        if modules.obstacle(module, parent) is None:
+            module.__class__ = modules.optimized_class(type(module))
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undoes `optimize`, and frees the packed weights."""
+    for _, module, _ in walk(model):
+        cls: Any = type(module)
+        if not isinstance(module, Optimized):
+            continue
+        if Optimized in cls.__bases__:
+            module.__class__ = cls._primcache_original
+        else:  # a parametrization has since put a class of its own on top
+            cls.__bases__ = (module._primcache_original,)
+    return refresh(model)
+
+
+def refresh(model: Model) -> Model:
+    """Packs the weights again at their next use, for `optimize` and the compile backend alike.
+
+    Needed after a write that torch can't see: through ``.data``, NumPy or another process.
+    """
+    for _, module, _ in walk(model):
+        registry.forget(module.parameters(recurse=False))
+    return model

@@ -1,0 +1,171 @@
+"""The one place that decides whether a packed form of a model's weights is still current.
+
+Nothing here keeps a weight alive, or holds a weak reference to a parameter, which would make
+``torch.utils.swap_tensors`` refuse it. Entries hang on the weights' storages and die with them.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.nn import Parameter
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from primcache.runtime import library
+from primcache.runtime.layout import Meta
+from primcache.runtime.packing import PackedWeight
+
+
+class Derivation(NamedTuple):
+    """How a layer's weight and bias follow from a model's tensors and some settings."""
+
+    weight: Callable[..., Tensor]
+    bias: Callable[..., Tensor | None] | None = None
+
+
+class Entry(NamedTuple):
+    weight: PackedWeight
+    bias: Tensor | None
+    stamp: list[Hashable]
+    statistics: list[Tensor]
+
+
+_entries: dict[tuple[int, Derivation], Entry] = {}
+_keys_by_storage: dict[int, set[tuple[int, Derivation]]] = {}
+# Reentrant, since a storage can die, and drop its entries, at any allocation.
+_lock = threading.RLock()
+
+
+def current(
+    derivation: Derivation,
+    parameters: Sequence[Any],
+    statistics: Sequence[Tensor] = (),
+    settings: tuple[Hashable, ...] = (),
+) -> Entry | None:
+    """The packed weight for these tensors as they are now, or None if they must be read afresh.
+
+    The derivation gets the parameters, statistics and settings, in that order. A parameter may be
+    None. `statistics` are compared by value, since batch norm writes them without a trace.
+    """
+    stamp: list[Hashable] = [settings]
+    for tensor in parameters:
+        if tensor is None:
+            stamp.append(None)
+        elif not _is_tracked(tensor):
+            return None
+        else:
+            address = tensor.const_data_ptr()  # type: ignore[attr-defined]
+            form = tensor.dtype, tensor.shape, tensor.stride()
+            stamp += (id(tensor), tensor._version, address, form)
+    key = id(parameters[0]), derivation
+    entry = _entries.get(key)
+    if entry and entry.stamp == stamp and all(map(torch.equal, entry.statistics, statistics)):
+        return entry
+    if not library.runs(parameters[0].dtype) or parameters[0].is_neg():
+        return None
+    with _lock, torch.inference_mode(False), torch.no_grad():
+        return _derive(key, stamp, parameters, statistics, settings)
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    """Anything but a parameter is likely to be new on each call, and not worth packing."""
+    is_plain = type(tensor) is Parameter and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and not tensor.is_inference()
+
+
+def _derive(
+    key: tuple[int, Derivation],
+    stamp: list[Hashable],
+    parameters: Sequence[Tensor | None],
+    statistics: Sequence[Tensor],
+    settings: tuple[Hashable, ...],
+) -> Entry:
+    derivation = key[1]
+    _entries.pop(key, None)
+    readers = [_weak_reader(tensor) for tensor in parameters]
+    snapshots = [tensor.clone() for tensor in statistics]
+
+    def sources() -> list[Any]:
+        return [*(read() for read in readers), *snapshots, *settings]
+
+    def read_weight() -> Tensor:
+        return derivation.weight(*sources())
+
+    weight = PackedWeight(read_weight, Meta.of(read_weight()))
+    bias = derivation.bias(*sources()) if derivation.bias else None
+    entry = _entries[key] = Entry(weight, bias, stamp, snapshots)
+    for tensor in parameters:
+        if tensor is not None:
+            storage = tensor.untyped_storage()
+            if storage._cdata not in _keys_by_storage:
+                weakref.finalize(storage, _storage_died, storage._cdata).atexit = False
+            _keys_by_storage.setdefault(storage._cdata, set()).add(key)
+    return entry
+
+
+def _weak_reader(tensor: Tensor | None) -> Callable[[], Tensor | None]:
+    """Reads the tensor's memory for as long as someone else holds it, as any caller does."""
+    if tensor is None:
+        return lambda: None
+    storage = weakref.ref(tensor.untyped_storage())
+    meta, offset = Meta.of(tensor), tensor.storage_offset()
+
+    def read() -> Tensor:
+        alive = storage()
+        if alive is None:
+            raise RuntimeError("a model's weight was replaced while a call was using it")
+        view = torch.empty(0, dtype=meta.dtype, device="cpu")
+        return view.set_(alive, offset, meta.shape, meta.strides)
+
+    return read
+
+
+def _storage_died(storage: int) -> None:
+    with _lock:
+        for key in _keys_by_storage.pop(storage, ()):
+            _entries.pop(key, None)
+
+
+def _keys_of(tensors: Iterable[Tensor]) -> set[tuple[int, Derivation]]:
+    plain = (tensor for tensor in tensors if type(tensor) in (Parameter, Tensor))
+    storages = [t.untyped_storage()._cdata for t in plain if t.layout is torch.strided]
+    return set().union(*(_keys_by_storage.get(storage, ()) for storage in storages))
+
+
+def forget(tensors: Iterable[Tensor]) -> None:
+    """Drops everything that was derived from the memory of these tensors."""
+    with _lock:
+        for key in _keys_of(tensors):
+            _entries.pop(key, None)
+
+
+def packed_bytes(tensors: Iterable[Tensor]) -> int:
+    """The memory held in oneDNN's layouts for these tensors."""
+    weights = list(tensors)
+    owners = set(map(id, weights))
+    with _lock:
+        entries = [_entries.get(key) for key in _keys_of(weights) if key[0] in owners]
+    return sum(entry.weight.nbytes for entry in entries if entry)
+
+
+@_disable_dynamo
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    # Fused optimisers write without moving the version counter.
+    if _entries:
+        forget(tensor for group in optimizer.param_groups for tensor in group["params"])
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+register_optimizer_step_post_hook(_after_step)
+os.register_at_fork(after_in_child=_replace_lock)

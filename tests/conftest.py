@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
+settings.register_profile("brief", max_examples=8, derandomize=True, **_COMMON)
 settings.register_profile("quick", max_examples=40, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=2000, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))

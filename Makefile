@@ -1,0 +1,130 @@
+# Every target sets up what it needs. docs/development.md says what each one shows.
+
+PYTHON ?= python3
+VENV ?= .venv
+PIP_FLAGS ?=
+PYTEST_FLAGS ?=
+MICROMAMBA ?= micromamba
+CONDA_ONEDNN ?= build/onednn-3.13
+LONG ?=
+
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
+PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
+BUILD_INPUTS := pyproject.toml constraints.txt native $(wildcard native/*)
+CPP_SOURCES := $(wildcard native/*.cpp native/*.hpp native/*.h)
+DEV := $(VENV)/.installed-dev
+SANITIZED := build/sanitized
+
+ifeq ($(filter-out 0,$(LONG)),)
+FORM := -m "not long"
+PROFILE := brief
+PROPERTIES := tests/ops -m hypothesis
+ISAS := SSE41
+else
+FORM :=
+PROFILE := long
+PROPERTIES := tests/ops
+ISAS := SSE41 AVX2
+endif
+PROFILED := HYPOTHESIS_PROFILE=$(or $(HYPOTHESIS_PROFILE),$(PROFILE))
+
+# With more threads than cores, OpenMP's spinning makes a test a hundred times slower.
+PASSIVE := OMP_WAIT_POLICY=passive
+
+ROBUSTNESS := test-isa test-threads test-onednn313 test-sanitizers test-stress test-allocation \
+	test-huge test-exit test-install
+
+.PHONY: setup demo test bench lint robustness clean $(ROBUSTNESS)
+.NOTPARALLEL:
+
+setup: $(DEV)
+
+demo: $(DEV)
+	$(BIN)/python examples/demo.py
+
+test: $(DEV)
+	$(PASSIVE) $(PYTEST)
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m bench
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
+
+robustness: $(ROBUSTNESS)
+
+test-isa: $(DEV)
+	for isa in $(ISAS); do \
+		ONEDNN_MAX_CPU_ISA=$$isa $(PASSIVE) $(PROFILED) $(PYTEST) $(PROPERTIES) || exit; \
+	done
+
+test-threads: $(DEV)
+	$(PASSIVE) $(PROFILED) $(PYTEST) $(PROPERTIES) --threads 1
+	$(PASSIVE) $(PROFILED) $(PYTEST) $(PROPERTIES) --threads 4
+
+# This build needs a newer libstdc++ than the system's, which torch would otherwise load first.
+CONDA_LIBRARY := $(abspath $(CONDA_ONEDNN))/lib/libdnnl.so.3
+ON_CONDA := LD_PRELOAD=$(dir $(CONDA_LIBRARY))libstdc++.so.6 PRIMCACHE_DNNL_LIBRARY=$(CONDA_LIBRARY)
+
+ifneq ($(CI)$(wildcard $(CONDA_LIBRARY))$(shell command -v $(MICROMAMBA)),)
+test-onednn313: $(DEV) $(CONDA_LIBRARY)
+	$(ON_CONDA) $(PASSIVE) $(PYTEST) tests/robustness/test_newer_onednn.py
+	$(ON_CONDA) $(PASSIVE) $(PROFILED) $(PYTEST) $(PROPERTIES)
+else
+test-onednn313:
+	@echo "SKIPPED $@: install micromamba, or set CONDA_ONEDNN to a prefix that has oneDNN 3.13."
+endif
+
+$(CONDA_LIBRARY):
+	@command -v $(MICROMAMBA) >/dev/null || { echo "Expected $(MICROMAMBA) on PATH."; exit 1; }
+	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(CONDA_ONEDNN)) \
+		--override-channels --channel conda-forge 'onednn=3.13.4=omp*'
+
+# Python isn't built with the sanitizer, so its runtime is preloaded, with the libstdc++ whose
+# exceptions it intercepts. Leaks at exit are Python's and torch's: test_leaks.py looks for ours.
+UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(PASSIVE) $(PROFILED) $(SANITIZED)/bin/python -m pytest $(PYTEST_FLAGS) --capture=sys
+
+test-sanitizers: $(SANITIZED)/.installed
+	$(UNDER_SANITIZERS) tests/robustness/test_sanitizers.py
+	$(UNDER_SANITIZERS) $(PROPERTIES)
+
+test-stress test-allocation test-huge test-exit: test-%: $(DEV)
+	$(PASSIVE) $(PYTEST) $(FORM) tests/robustness/test_$*.py
+
+test-install: $(DEV)
+	$(PYTEST) $(FORM) tests/install
+
+clean:
+	rm -rf build dist $(VENV)/.installed-*
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-torch: constraints.txt | $(BIN)/pip
+	@echo "Installing torch into $(VENV)."
+	@$(BIN)/python $(INSTALL) "$$(grep '^torch==' constraints.txt)+cpu" 2>/dev/null || { \
+		echo "pip sees no CPU-only torch, so it takes the default build: several GB, with CUDA."; \
+		echo "To avoid that, stop and add PIP_FLAGS='--extra-index-url URL' to this command,"; \
+		echo "with the URL that PyTorch's install page gives for the CPU."; \
+		$(BIN)/python $(INSTALL) torch; }
+	@touch $@
+
+$(DEV) $(VENV)/.installed-bench: $(VENV)/.installed-%: $(VENV)/.installed-torch $(BUILD_INPUTS)
+	$(BIN)/python $(INSTALL) --editable '.[$*]'
+	@touch $@
+
+# An environment with its own build of the extension, which borrows every other package.
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('platlib'))"
+
+$(SANITIZED)/.installed: $(DEV)
+	$(BIN)/python -m venv --clear --without-pip $(SANITIZED)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(SANITIZED)/bin/python $(SITE_PACKAGES))/borrowed.pth"
+	$(SANITIZED)/bin/python $(INSTALL) --no-deps --editable . \
+		--config-settings cmake.define.PRIMCACHE_SANITIZE=ON --config-settings install.strip=false
+	@touch $@

@@ -61,7 +61,7 @@ def current(
         elif not _is_tracked(tensor):
             return None
         else:
-            address = tensor.const_data_ptr()  # type: ignore[attr-defined]
+            address = tensor.const_data_ptr()
             form = tensor.dtype, tensor.shape, tensor.stride()
             stamp += (id(tensor), tensor._version, address, form)
     key = id(parameters[0]), derivation

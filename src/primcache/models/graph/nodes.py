@@ -18,7 +18,7 @@ _NAMESPACES = (torch, F, torch._C._nn, operator)
 # Operators that write to nothing and switch no mode, unless they get inplace=True or out=.
 _PURE = (
     *("add", "sub", "mul", "truediv", "floordiv", "pow", "_sym_sqrt", "getitem", "cat"),
-    *("item", "size", "view", "reshape", "transpose", "permute", "contiguous", "flatten"),
+    *("item", "size", "Size", "view", "reshape", "transpose", "permute", "contiguous", "flatten"),
     *("relu", "gelu", "silu", "sigmoid", "tanh", "softmax", "matmul", "layer_norm"),
     *("linear", "conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "interpolate"),
 )

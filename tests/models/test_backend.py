@@ -1,0 +1,186 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import small_models
+from support.outcomes import in_onednn
+from support.small_models import assert_same
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import primcache
+
+
+class Layers(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.linear = nn.Linear(6, 6)
+        self.conv = nn.Conv2d(4, 4, 3, padding=1)
+        self.norm = nn.BatchNorm2d(4).eval()
+        nn.init.uniform_(self.norm.running_var, 2, 3)
+        self.function = function
+
+    def forward(self, input):
+        return self.function(self, input)
+
+
+@pytest.fixture
+def compare(compile_model):
+    """Checks results, strides and effects on the input against eager, and returns the events."""
+
+    def run(function, shape=(2, 4, 6, 6), calls=1):
+        model, input = Layers(function), torch.randn(shape) * 3
+        input.view(-1)[0] = torch.nan
+        inputs = input.clone(), input.clone()
+        with torch.no_grad():
+            expected = model(inputs[0])
+            with in_onednn(calls) as recording:
+                actual = compile_model(model)(inputs[1])
+        assert_same(actual, expected)
+        assert_same(inputs[1], inputs[0])
+        assert actual.stride() == expected.stride()
+        return recording.events
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("activation", "name"),
+    [
+        (F.relu, "relu"),
+        (torch.Tensor.relu_, "relu"),
+        (nn.ReLU6(inplace=True), "relu6"),
+        (nn.GELU(), "gelu"),
+        (nn.GELU("tanh"), "gelu_tanh"),
+        (nn.SiLU(), "silu"),
+        (nn.LeakyReLU(), "leaky_relu"),
+        (torch.tanh, "tanh"),
+        (nn.LeakyReLU(0.2), None),
+        (nn.Hardtanh(-2, 2), None),
+    ],
+)
+def test_fuses_residual_and_activation(activation, name):
+    model = Layers(lambda m, x: activation(x + F.dropout(m.linear(x), 0.5, False)))
+    input = torch.randn(5, 6) * 3
+    input[0, 0] = torch.nan
+    with torch.no_grad(), in_onednn() as recording:
+        assert_same(torch.compile(model, backend="primcache")(input), model(input))
+    (event,) = recording.events
+    assert "residual" in event.operands
+    assert "packed" in event.operands
+    assert event.attributes == (f"activation={name}" if name else "")
+
+
+def test_folds_batch_norm_and_keeps_chains_channels_last(compare):
+    def chain(m, x):
+        hidden = F.max_pool2d(F.relu(m.norm(m.conv(x))), 3, 1, 1)
+        return m.conv(hidden) + hidden
+
+    first, second = compare(chain, calls=2)
+    assert "activation=relu" in first.attributes
+    assert second.operands.count(":acdb") == 2
+
+
+def written_between(m, x):
+    product = m.linear(x)
+    x.mul_(2)
+    return product + x
+
+
+def written_in_norm_input(m, x):
+    product = m.conv(x)
+    x.add_(1)
+    return m.norm(product)
+
+
+def added_into_input(m, x):
+    x += m.linear(x)
+    return x.relu()
+
+
+def written_through_view(m, x):
+    hidden = m.conv(m.conv(x))
+    hidden.view(-1).mul_(2)
+    return m.conv(hidden)
+
+
+def autocast_between(m, x):
+    product = m.linear(x)
+    with torch.autocast("cpu"):
+        return product + x
+
+
+@pytest.mark.parametrize(
+    ("function", "calls"),
+    [
+        (written_between, 1),
+        (written_in_norm_input, 1),
+        (added_into_input, 1),
+        (written_through_view, 3),
+        (autocast_between, 1),
+        (lambda m, x: (product := m.linear(x)).relu() + product, 1),
+        (lambda m, x: (product := m.linear(x)) + product, 1),
+        (lambda m, x: x.mT + m.linear(x), 1),
+        (lambda m, x: m.linear(x[:1]) + x, 1),
+        (lambda m, x: m.linear(x) + x.double(), 1),
+        (lambda m, x: torch.add(m.linear(x), x, alpha=2), 1),
+        (lambda m, x: m.conv(m.conv(x)).view(2, -1), 2),
+        (lambda m, x: F.batch_norm(m.conv(x[1:]), None, None, training=True), 1),
+        (lambda m, x: F.linear(x, x[1, 0]), 1),
+        (lambda m, x: torch.addmm(m.linear.bias, x[0, 0], m.linear.weight).view(4, 9), 1),
+    ],
+)
+def test_what_must_not_be_fused_stays_right(compare, function, calls):
+    compare(function, calls=calls)
+
+
+@pytest.mark.parametrize(
+    ("make", "make_input", "calls"),
+    [
+        (small_models.bert, lambda size: torch.randint(99, (2, size)), 2 * 6 + 2),
+        (small_models.gpt2, lambda size: torch.randint(99, (2, size)), 2 * 6 + 2),
+        (small_models.resnet, lambda size: torch.randn(2, 3, size + 40, size + 51), 12),
+    ],
+)
+def test_one_graph_serves_every_size(make, make_input, calls):
+    model, counter = make(), CompileCounterWithBackend("primcache")
+    compiled = torch.compile(model, backend=counter, dynamic=True)
+    for size in (7, 12, 29):
+        input = make_input(size)
+        with torch.no_grad(), in_onednn(calls):
+            assert_same(compiled(input)[0], model(input)[0])
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("make", [small_models.bert, small_models.gpt2, small_models.resnet])
+def test_adds_no_guard(make):
+    from primcache.models.backend import compile_graph
+
+    added = []
+
+    def watched(module, inputs):
+        shapes = torch._guards.TracingContext.get().fake_mode.shape_env
+        before = len(shapes.guards), len(shapes.replacements)
+        compiled = compile_graph(module, inputs)
+        added.append((len(shapes.guards), len(shapes.replacements)) != before)
+        return compiled
+
+    input = torch.randn(2, 3, 40, 50) if make is small_models.resnet else torch.randint(99, (2, 7))
+    with torch.no_grad():
+        torch.compile(make(), backend=watched, dynamic=True)(input)
+    assert added == [False]
+
+
+def test_compiles_an_optimised_model(compile_model):
+    model, input = small_models.mlp(), torch.randn(5, 24)
+    with torch.no_grad():
+        expected = model(input)
+        with in_onednn(3):
+            assert_same(compile_model(primcache.optimize(model))(input), expected)
+
+
+def test_transformer_encoder(compile_model):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    input = torch.randn(5, 2, 16)
+    with torch.no_grad(), in_onednn(2 * 4):
+        assert_same(compile_model(model)(input), model(input))

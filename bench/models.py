@@ -1,0 +1,106 @@
+"""How fast are whole models beside eager, Inductor, ONNX Runtime and OpenVINO?
+
+Each engine has a process of its own, for its cold start, its memory and its thread pool. They take
+turns, so that all see the same noise.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from bench.engines import ENGINES, silence_telemetry
+from bench.harness import machine, print_table
+from bench.workloads import WORKLOADS
+
+ROUNDS = 15
+SETTLE_SECONDS = 0.25
+"""Idle thread pools spin for a while, and would slow whichever engine comes next."""
+
+
+class Result(NamedTuple):
+    engine: str
+    speedup: float
+    requests_per_second: float
+    first_result_seconds: float
+    peak_megabytes: int
+
+
+@torch.no_grad()
+def _worker(workload_name: str, engine: str, pipe: Connection) -> None:
+    import transformers
+
+    silence_telemetry()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    workload = WORKLOADS[workload_name]()
+    workload.model.eval()
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        run = ENGINES[engine](workload, Path(folder))
+        workload.serve(run, workload.requests[0])
+        first_result = time.perf_counter() - start
+        for _ in range(2):
+            answers = [workload.serve(run, request).numpy() for request in workload.requests]
+        pipe.send((first_result, answers[-1]))
+        while pipe.recv():
+            start = time.perf_counter()
+            for request in workload.requests:
+                workload.serve(run, request)
+            pipe.send((time.perf_counter() - start) / len(workload.requests))
+    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+
+
+def measure(workload: str, engines: list[str]) -> list[Result]:
+    """`engines` starts with eager, whose answer the others must give."""
+    context = multiprocessing.get_context("spawn")
+    pipes, first_results, answers = {}, {}, {}
+    for engine in engines:
+        pipes[engine], theirs = context.Pipe()
+        context.Process(target=_worker, args=(workload, engine, theirs)).start()
+        theirs.close()
+        first_results[engine], answers[engine] = pipes[engine].recv()
+        tolerance = 1e-4 * np.abs(answers["eager"]).max()
+        np.testing.assert_allclose(answers[engine], answers["eager"], 0, tolerance, err_msg=engine)
+
+    seconds: dict[str, list[float]] = {engine: [] for engine in engines}
+    for _ in range(ROUNDS):
+        for engine, pipe in pipes.items():
+            time.sleep(SETTLE_SECONDS)
+            pipe.send(True)
+            seconds[engine].append(pipe.recv())
+    results = []
+    for engine, pipe in pipes.items():
+        pipe.send(False)
+        ratios = (a / b for a, b in zip(seconds["eager"], seconds[engine], strict=True))
+        rate = 1 / statistics.median(seconds[engine])
+        speedup = statistics.median(ratios)
+        results.append(Result(engine, speedup, rate, first_results[engine], pipe.recv()))
+    return results
+
+
+def main(arguments: list[str] | None = None) -> dict[str, list[Result]]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    chosen = parser.parse_args(arguments)
+    print(machine())
+    results = {}
+    for workload in chosen.models:
+        results[workload] = measure(workload, list(dict.fromkeys(["eager", *chosen.engines])))
+        header = ["engine", "speed-up", "requests/s", "first result, s", "peak memory, MB"]
+        print_table(workload, header, results[workload])
+    return results
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,7 @@
 
 import click
 
-from primcache.cli import doctor, report, run
+from primcache.cli import check, doctor, report, run
 
 
 @click.group()
@@ -13,4 +13,5 @@ def main() -> None:
 
 main.add_command(report.report)
 main.add_command(run.run)
+main.add_command(check.check)
 main.add_command(doctor.doctor)

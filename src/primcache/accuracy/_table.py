@@ -1,0 +1,90 @@
+"""A result's dictionary as plain text, the same wherever it is sent."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+_ROWS_SHOWN = 12
+_FAILURES_EXPLAINED = 5
+_HEADINGS = {
+    "fp64": {
+        "rms_error": "rms error",
+        "rms_eager_error": "eager's",
+        "rms_allowed": "allowed",
+        "max_error": "max error",
+        "max_eager_error": "eager's",
+        "max_allowed": "allowed",
+    },
+    "cosine": {"cosine": "cosine", "norm_ratio": "norm ratio", "max_error": "max error"},
+}
+
+
+def render(result: dict[str, Any]) -> str:
+    remarks = [f"{each['name']}: {each['message']}" for each in result["failures"]]
+    del remarks[_FAILURES_EXPLAINED:]
+    if result["first_module"]:
+        remarks.append(f"First module whose output went wrong: {result['first_module']}")
+    remarks += (
+        f"Tolerance not needed: {each['name']} ({each['reason']})"
+        for each in result["unneeded_tolerances"]
+    )
+    remarks += (f"Note: {note}" for note in result["notes"])
+    return "\n\n".join(filter(None, (_verdict(result), _table(result), "\n".join(remarks))))
+
+
+def _verdict(result: dict[str, Any]) -> str:
+    status, failed, total = result["status"], len(result["failures"]), len(result["comparisons"])
+    if result["error"]:
+        return f"{status}: {result['error']}"
+    if status == "nondeterministic":
+        return f"{status}: two eager runs with the same seed differ in {failed} of {total} tensors"
+    against = "float64" if result["method"] == "fp64" else "eager, by cosine similarity and norm"
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in result["fallbacks"].items())
+    lines = [
+        f"{status}: {total - failed} of {total} tensors pass against {against}",
+        f"calls in oneDNN: {result['onednn_calls']:,}; fallbacks: {reasons or 'none'}",
+    ]
+    if result["method_reason"]:
+        lines.append(f"no float64 run: {result['method_reason']}")
+    return "\n".join(lines)
+
+
+def _table(result: dict[str, Any]) -> str:
+    passes = [each for each in result["comparisons"] if not each["rule"]]
+    rows = result["failures"] + sorted(passes, key=_share_of_limit, reverse=True)
+    if not rows:
+        return ""
+    headings = {} if result["status"] == "nondeterministic" else _HEADINGS[result["method"]]
+    columns = (Column(heading, justify="right") for heading in headings.values())
+    table = Table("tensor", "verdict", *columns, box=None, pad_edge=False)
+    for row in rows[:_ROWS_SHOWN]:
+        verdict = f"FAIL {row['rule']}" if row["rule"] else "pass"
+        cells = (_cell(key, row["figures"].get(key)) for key in headings)
+        table.add_row(row["name"], verdict + (" (override)" if row["tolerance"] else ""), *cells)
+    text = io.StringIO()
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "force_jupyter": False}
+    Console(file=text, width=1000, color_system=None, **plain).print(table)
+    lines = [line.rstrip() for line in text.getvalue().splitlines()]
+    if len(rows) > _ROWS_SHOWN:
+        lines.append(f"... and {len(rows) - _ROWS_SHOWN:,} more in the JSON.")
+    return "\n".join(lines)
+
+
+def _cell(key: str, figure: float | None) -> str:
+    if figure is None:
+        return "-"
+    return f"{figure:.6f}" if key in ("cosine", "norm_ratio") else f"{figure:.2e}"
+
+
+def _share_of_limit(row: dict[str, Any]) -> float:
+    figures = {key: value or 0.0 for key, value in row["figures"].items()}
+    shares = (
+        figures[f"{rule}_error"] / figures[f"{rule}_allowed"]
+        for rule in ("rms", "max")
+        if figures.get(f"{rule}_allowed")
+    )
+    return float(max(shares, default=1 - figures.get("cosine", 1)))

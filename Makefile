@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 BUILD_INPUTS := pyproject.toml constraints.txt native $(wildcard native/*)
-CPP_SOURCES := $(wildcard native/*.cpp native/*.hpp native/*.h)
+CPP_SOURCES := $(wildcard native/*.cpp native/*.hpp native/*.h tests/*/*.c)
 DEV := $(VENV)/.installed-dev
 SANITIZED := build/sanitized
 
@@ -85,7 +85,7 @@ $(CONDA_LIBRARY):
 		--override-channels --channel conda-forge 'onednn=3.13.4=omp*'
 
 # Python isn't built with the sanitizer, so its runtime is preloaded, with the libstdc++ whose
-# exceptions it intercepts. Leaks at exit are Python's and torch's: test_leaks.py looks for ours.
+# exceptions it intercepts. Leaks at exit are Python's and torch's: a test looks for ours.
 UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(PASSIVE) $(PROFILED) $(SANITIZED)/bin/python -m pytest $(PYTEST_FLAGS) --capture=sys

@@ -22,7 +22,8 @@ add_custom_command(
   COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/emit_binding.py" "${binding}"
   DEPENDS emit_binding.py primcache.h)
 
-python_add_library(_native MODULE "${binding}" kernel.cpp onednn.cpp plan.cpp special.cpp)
+python_add_library(_native MODULE "${binding}"
+  kernel.cpp onednn.cpp plan.cpp shutdown.cpp special.cpp)
 set_target_properties(_native PROPERTIES
   SUFFIX ".abi3.so"
   CXX_STANDARD 17

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "building.hpp"
 #include "threads.hpp"
 
 namespace primcache {
@@ -185,6 +186,43 @@ void list_arguments(pc_kernel &kernel, const pc_problem &problem) {
     kernel.scratchpad_bytes = dnnl.memory_desc_get_size(kernel.scratchpad);
 }
 
+std::unique_ptr<pc_kernel> choose(const pc_problem &problem) {
+    const ThreadCount threads(problem.threads);
+    auto kernel = std::make_unique<pc_kernel>();
+    kernel->kind = problem.kind;
+    kernel->threads = problem.threads;
+    kernel->scale = problem.scale;
+    kernel->residual = layout_of(problem.residual);
+    if (problem.kind == PC_BINARY && problem.scale != 1)
+        kernel->scale_layout = layout_of({PC_FLOAT32, 1, {1}, {1}});
+
+    dnnl_primitive_desc_t description;
+    const dnnl_status_t status =
+        describe(&description, problem, attributes_of(problem, *kernel).get());
+    // The caller has checked the problem by torch's rules, so what oneDNN calls invalid is only
+    // beyond oneDNN.
+    check(status == dnnl_invalid_arguments ? dnnl_unimplemented : status, "find a kernel");
+    kernel->description.reset(description);
+    choose_implementation(*kernel, problem.skip);
+    list_arguments(*kernel, problem);
+    return kernel;
+}
+
+void compile(pc_kernel &kernel) {
+    const ThreadCount threads(kernel.threads);
+    dnnl_primitive_t primitive;
+    try {
+        check(dnnl.primitive_create(&primitive, kernel.description.get()), "build a kernel");
+    } catch (...) {
+        // oneDNN's cache keeps what it threw, and in 3.2.0 any failure, and would repeat it.
+        const int capacity = pc_onednn_capacity();
+        dnnl.set_primitive_cache_capacity(0);
+        dnnl.set_primitive_cache_capacity(capacity);
+        throw;
+    }
+    kernel.primitive.reset(primitive);
+}
+
 } // namespace
 
 Layout layout_of(const pc_tensor &tensor) {
@@ -207,42 +245,15 @@ using namespace primcache;
 
 pc_status pc_kernel_choose(const pc_problem *problem, pc_kernel **chosen) {
     return entry_point([&] {
-        const ThreadCount threads(problem->threads);
-        auto kernel = std::make_unique<pc_kernel>();
-        kernel->kind = problem->kind;
-        kernel->threads = problem->threads;
-        kernel->scale = problem->scale;
-        kernel->residual = layout_of(problem->residual);
-        if (problem->kind == PC_BINARY && problem->scale != 1)
-            kernel->scale_layout = layout_of({PC_FLOAT32, 1, {1}, {1}});
-
-        dnnl_primitive_desc_t description;
-        const dnnl_status_t status =
-            describe(&description, *problem, attributes_of(*problem, *kernel).get());
-        // The caller has checked the problem by torch's rules, so what oneDNN calls invalid is
-        // only beyond oneDNN.
-        check(status == dnnl_invalid_arguments ? dnnl_unimplemented : status, "find a kernel");
-        kernel->description.reset(description);
-        choose_implementation(*kernel, problem->skip);
-        list_arguments(*kernel, *problem);
-        *chosen = kernel.release();
+        // Newer oneDNNs try out some code when they choose.
+        with_working_assembler([&] { *chosen = choose(*problem).release(); });
         return PC_OK;
     });
 }
 
 pc_status pc_kernel_compile(pc_kernel *kernel) {
     return entry_point([&] {
-        const ThreadCount threads(kernel->threads);
-        dnnl_primitive_t primitive;
-        const dnnl_status_t status = dnnl.primitive_create(&primitive, kernel->description.get());
-        if (status != dnnl_success) {
-            // oneDNN 3.2.0 caches the failure, and would repeat it for good.
-            const int capacity = pc_onednn_capacity();
-            dnnl.set_primitive_cache_capacity(0);
-            dnnl.set_primitive_cache_capacity(capacity);
-            fail(status, "build a kernel");
-        }
-        kernel->primitive.reset(primitive);
+        with_working_assembler([&] { compile(*kernel); });
         return PC_OK;
     });
 }

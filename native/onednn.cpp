@@ -1,12 +1,8 @@
 #include "onednn.hpp"
 
-#include <atomic>
 #include <cstdio>
-#include <cstdlib>
 
 #include <dlfcn.h>
-#include <pthread.h>
-#include <unistd.h>
 
 #include "scratch.hpp"
 
@@ -17,15 +13,6 @@ OneDnn dnnl;
 namespace {
 
 thread_local char last_error[1024];
-std::atomic<int> calls_in_progress;
-std::atomic<bool> exiting;
-thread_local bool runs_exit_handlers;
-
-void wait_for_calls() {
-    runs_exit_handlers = true;
-    exiting = true;
-    while (calls_in_progress > 0) usleep(1000);
-}
 
 template <typename Function> void bind(void *handle, const char *name, Function &function) {
     function = reinterpret_cast<Function>(dlsym(handle, name));
@@ -57,15 +44,6 @@ pc_status remember(pc_status status, const char *message) noexcept {
     return status;
 }
 
-CallInProgress::CallInProgress() {
-    ++calls_in_progress;
-    if (!exiting || runs_exit_handlers) return;
-    --calls_in_progress;
-    for (;;) pause();
-}
-
-CallInProgress::~CallInProgress() { --calls_in_progress; }
-
 } // namespace primcache
 
 using namespace primcache;
@@ -87,11 +65,6 @@ pc_status pc_load(const char *path, pc_library *library) {
         bind(handle, "dnnl_cpu_isa2str", isa_name);
         check(loaded.engine_create(&loaded.engine, dnnl_cpu, 0), "create an engine");
         dnnl = loaded;
-
-        // Exit handlers run last in, first out: oneDNN's cache must exist before ours is added.
-        pc_onednn_capacity();
-        std::atexit(wait_for_calls);
-        pthread_atfork(nullptr, nullptr, [] { calls_in_progress = 0; });
 
         *library = {version.major, version.minor, version.patch,
                     isa_name(dnnl.get_effective_cpu_isa()), Scratch::kept_bytes};

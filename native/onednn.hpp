@@ -11,6 +11,7 @@
 extern "C" {
 #include "primcache.h"
 }
+#include "shutdown.hpp"
 
 #define PC_ONEDNN_FUNCTIONS(X)                                                                     \
     X(binary_primitive_desc_create)                                                                \
@@ -86,12 +87,6 @@ inline void check(dnnl_status_t status, const char *action) {
 }
 
 pc_status remember(pc_status status, const char *message) noexcept;
-
-// Holds off the process's exit, which would destroy oneDNN's statics under a running call.
-struct CallInProgress {
-    CallInProgress();
-    ~CallInProgress();
-};
 
 // Runs the body of a C entry point: no exception may cross into cffi.
 template <typename Body> pc_status entry_point(Body body) noexcept {

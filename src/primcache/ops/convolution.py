@@ -24,6 +24,11 @@ from primcache.runtime.packing import PackedWeight
 from primcache.runtime.program import Problem
 
 
+def _each(rank: int, values: Sequence[int]) -> Dims:
+    """A parameter's value in each spatial dimension."""
+    return tuple(values) * rank if len(values) == 1 else tuple(values)
+
+
 def _filter(
     weight_shape: Dims,
     dtype: torch.dtype,
@@ -34,10 +39,7 @@ def _filter(
     groups: int,
 ) -> Filter:
     rank = len(weight_shape) - 2
-    stride, padding, dilation = (
-        tuple(values) * rank if len(values) == 1 else tuple(values)
-        for values in (stride, padding, dilation)
-    )
+    stride, padding, dilation = (_each(rank, values) for values in (stride, padding, dilation))
     before = after = padding
     if named_padding == "same":
         totals = [(size - 1) * gap for size, gap in zip(weight_shape[2:], dilation, strict=False)]
@@ -71,7 +73,8 @@ def _eager_order(source: Meta, weight: Meta, filter: Filter) -> Dims:
     tensors = [source.empty(), weight.empty()]
     stride, padding, dilation = filter.strides, filter.pad_after, filter.dilations
     if rank == 3:
-        tensors = [Meta.dense(source.shape, source.dtype).empty(), tensors[1]]
+        if not tensors[0].is_contiguous():
+            tensors[0] = Meta.dense(source.shape, source.dtype).empty()
         tensors = [tensor.unsqueeze(2) for tensor in tensors]
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     options = (stride, padding, dilation, False, [0] * len(stride), filter.groups)
@@ -184,6 +187,8 @@ def _operator(rank: int) -> Operator:
         input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
     ) -> Tensor:
         stride, padding, named_padding, dilation, groups, activation = rest
+        # Under vmap, torch takes the rank from the length of these.
+        stride, padding, dilation = [_each(rank, values) for values in (stride, padding, dilation)]
         padding = padding if named_padding is None else named_padding
         product = function(input, weight, bias, stride, padding, dilation, groups)
         return fusion.finish(product, residual, activation)

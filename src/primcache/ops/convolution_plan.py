@@ -9,13 +9,12 @@ from typing import NamedTuple
 import torch
 
 from primcache.ops import arguments
-from primcache.ops.arguments import LARGEST
-from primcache.ops.fusion import Epilogue
+from primcache.ops.fusion import FINITE, Epilogue, guard_odd_sum
 from primcache.ops.row_product import SERIAL_BELOW, RowProduct
 from primcache.runtime import native
 from primcache.runtime.errors import Unsupported
 from primcache.runtime.layout import Dims, Meta, channels_last_order, coalesce
-from primcache.runtime.program import RESULT, Guard, Place, Problem, Program
+from primcache.runtime.program import RESULT, Algorithm, Place, Problem, Program
 
 # Batch and output sizes at which a weight layout must be oneDNN's choice, to count as steady.
 _PROBES = ((1, 28), (1, 7), (1, 10), (8, 16), (1, 56))
@@ -119,13 +118,18 @@ class Direct(NamedTuple):
     weights_channels_last: bool
     checks_weights: bool
 
+    @property
+    def inner(self) -> int:
+        """The channels that each output sums over."""
+        return self.filter.weight_shape[1]
+
     def add_steps(self, program: Program, source: Place, result: Place, residual: Place) -> None:
         problem = self.filter.problem(self.shape, self.epilogue, self.threads)
         plain = self.filter.weights(self.weights_channels_last)
         weights = program.slot(1, plain)
         if self.checks_weights:
             # oneDNN skips the padding, where torch multiplies an infinite or NaN weight by zero.
-            program.guard(weights, plain, Guard(-LARGEST, LARGEST))
+            program.guard(weights, plain, FINITE)
         layout = self.packing
         if layout is None:
             layout = problem._replace(choose_layout=True)
@@ -133,10 +137,20 @@ class Direct(NamedTuple):
             reorder = Problem("reorder", problem.threads, plain, None, layout_of=layout)
             program.run(reorder, weights, arranged)
             weights = arranged
-        if self.epilogue.drops_nan:
-            program.watch = "decides"
+        self.epilogue.watch(program)
         bias = program.slot(2, problem.bias)
-        program.run(problem._replace(layout_of=layout), source, result, weights, bias, residual)
+        problem = problem._replace(layout_of=layout)
+        activation = problem.algorithm
+        # float32 gemm applies activations in scalar code: slow, and its sigmoid of NaN is 0.
+        is_gemm = native.implementation(problem) == "x64:gemm:jit"
+        apart = activation.name and is_gemm and plain.dtype == torch.float32
+        if apart:
+            problem = problem._replace(algorithm=Algorithm())
+        program.run(problem, source, result, weights, bias, residual)
+        if apart:
+            flat = Meta.dense((math.prod(self.filter.output_shape(self.shape)),), plain.dtype)
+            eltwise = Problem("eltwise", problem.threads, flat, flat, algorithm=activation)
+            program.run(eltwise, result, result)
 
 
 class Convolution(NamedTuple):
@@ -150,6 +164,7 @@ class Convolution(NamedTuple):
         source = program.slot(0, self.source)
         result = program.slot(RESULT.slot, self.result)
         residual = program.slot(3, self.result if self.core.epilogue.has_residual else None)
+        guard_odd_sum(program, source, self.source, self.core.inner)
         reads, writes = source, result
         if not self.source.is_dense_in((0, 2, 1)):
             reads = program.scratch(self.source.span)

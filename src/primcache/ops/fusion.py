@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
 from primcache.ops import activations, arguments
-from primcache.ops.arguments import require
+from primcache.ops.arguments import LARGEST, require
 from primcache.ops.unary import KERNELS
 from primcache.runtime import destination
 from primcache.runtime.dispatch import call
@@ -19,7 +19,9 @@ from primcache.runtime.fallback import needs_gradient, refuse_out_with_gradient
 from primcache.runtime.layout import Meta, broadcast_shape
 from primcache.runtime.operator import Operand, Operator, Saved, Stage
 from primcache.runtime.packing import PackedWeight
-from primcache.runtime.program import Algorithm
+from primcache.runtime.program import Algorithm, Guard, Place, Program
+
+FINITE = Guard(-LARGEST, LARGEST)
 
 _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "leaky_relu": (0.01,),
@@ -42,7 +44,17 @@ class Epilogue(NamedTuple):
     scale: float = 1.0
     has_residual: bool = False
     activation: Algorithm = Algorithm()
-    drops_nan: bool = False
+
+    def watch(self, program: Program) -> None:
+        """Has a call repaired if it raised the invalid flag: clamps drop NaN, gelu drops inf."""
+        if self.activation.name:
+            program.watch = "decides"
+
+
+def guard_odd_sum(program: Program, place: Place, source: Meta, inner: int) -> None:
+    """16-bit values are multiplied in pairs, and padding an odd count turns inf into NaN."""
+    if source.dtype.itemsize == 2 and inner % 2:
+        program.guard(place, source, FINITE)
 
 
 def epilogue(bias: Operand, residual: Operand, activation: str | None) -> Epilogue:
@@ -50,8 +62,7 @@ def epilogue(bias: Operand, residual: Operand, activation: str | None) -> Epilog
     if activation is None:
         return plain
     op, parameters = ACTIVATIONS[activation]
-    kernel = KERNELS[op.name](*parameters)
-    return plain._replace(activation=kernel.algorithm, drops_nan=kernel.guard is not None)
+    return plain._replace(activation=KERNELS[op.name](*parameters).algorithm)
 
 
 def require_one_dtype(*operands: Operand) -> torch.dtype:
@@ -127,7 +138,10 @@ def call_fused(
     out: Tensor | None = None,
 ) -> Tensor:
     """Calls an operator whose last operand is the residual and last attribute the activation."""
-    if _is_any_autocast_enabled() and out is None:
+    if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+        if out is not None:
+            with torch.autocast("cpu", enabled=False):  # as in eager, it leaves out= alone
+                return call_fused(op, operands, attributes, activation, residual, out)
         operands = autocast(operands)
     fuses = True
     if activation is not None:

@@ -98,5 +98,7 @@ def layer_norm(
     if not isinstance(normalized_shape, tuple | list):
         found = type(normalized_shape).__name__
         raise TypeError(f"normalized_shape must be a tuple of ints, got {found}")
+    if isinstance(eps, complex):  # it would pass for an equal float in a cache key
+        raise TypeError("eps must be a float, got complex")
     shape = integers("normalized_shape", normalized_shape)
     return call(LAYER_NORM, (input, weight, bias), (shape, eps))

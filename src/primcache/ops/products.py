@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from primcache.ops import arguments, fusion
-from primcache.ops.arguments import require
+from primcache.ops.arguments import SMALLEST_NORMAL, require
 from primcache.ops.fusion import Epilogue
 from primcache.ops.row_product import SERIAL_BELOW, RowProduct, WeightForm
 from primcache.runtime import library
@@ -33,6 +33,7 @@ class _Batched(NamedTuple):
         source = program.slot(0, self.problem.source)
         weights = program.slot(1, self.problem.weights)
         program.run(self.problem, source, program.slot(RESULT.slot, self.problem.result), weights)
+        fusion.guard_odd_sum(program, source, self.problem.source, self.problem.source.shape[-1])
         return program
 
 
@@ -105,7 +106,9 @@ def _lower_addmm(
     (rows, inner), columns = source.shape, matrix.shape[1]
     require(inner == matrix.shape[0], "the inner sizes differ")
     require(arguments.is_real(beta) and arguments.is_real(alpha), "a factor is no finite number")
-    require(alpha != 0, "with alpha=0 there is no product")
+    require(abs(alpha) >= SMALLEST_NORMAL, "with alpha=0 there is no product")
+    require(beta == 0 or abs(beta) >= SMALLEST_NORMAL, "beta may be 0 in float32")
+    alpha, beta = float(alpha), float(beta)  # 2 and 2.0 share a plan
     result = Meta.dense((rows, columns), dtype)
     stage = fusion.residual_stage(addend, result)
     if beta == 0:  # torch then ignores the addend, NaN and all
@@ -275,10 +278,12 @@ OPERATORS = (MATMUL, BMM, ADDMM, LINEAR)
 def _call_product(
     op: Operator, operands: tuple[Tensor, ...], attributes: tuple[Any, ...], out: Tensor | None
 ) -> Tensor:
-    # As in eager, autocast leaves a call with out= alone.
-    if out is None and _is_any_autocast_enabled():
+    if not _is_any_autocast_enabled():
+        return call(op, operands, attributes, out)
+    if out is None:
         return call(op, fusion.autocast(operands), attributes)
-    return call(op, operands, attributes, out)
+    with torch.autocast("cpu", enabled=False):  # as in eager, it leaves out= alone
+        return call(op, operands, attributes, out)
 
 
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:

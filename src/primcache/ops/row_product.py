@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from primcache.ops import arguments
-from primcache.ops.fusion import Epilogue
+from primcache.ops.fusion import Epilogue, guard_odd_sum
 from primcache.runtime import native
 from primcache.runtime.layout import Meta
 from primcache.runtime.program import RESULT, RUN_TIME, Place, Problem, Program
@@ -108,9 +108,11 @@ class RowProduct(NamedTuple):
         program = Program()
         source, _, _, residual = self.slots
         result = Meta.dense((self.rows, self.columns), self.dtype)
+        rows = Meta.dense((self.rows, self.inner), self.dtype)
+        guard_odd_sum(program, Place(source), rows, self.inner)
         self.add_steps(
             program,
-            program.slot(source, Meta.dense((self.rows, self.inner), self.dtype)),
+            program.slot(source, rows),
             program.slot(RESULT.slot, result),
             program.slot(residual, result if self.epilogue.has_residual else None),
         )
@@ -121,8 +123,7 @@ class RowProduct(NamedTuple):
         weights = program.slot(self.slots[1], Meta.dense((self.inner, self.columns), self.dtype))
         row = Meta.dense((self.columns,), self.dtype)
         bias = program.slot(self.slots[2], row if self.epilogue.has_bias else None)
-        if self.epilogue.drops_nan:
-            program.watch = "decides"
+        self.epilogue.watch(program)
         if self.method != "tiles":
             exact = self._problem(self.rows)
             if self.method == "one kernel":

@@ -96,6 +96,7 @@ def record(
         if not inplace:
             refuse_out_with_gradient(op, operands, out)
         _check_view(op, out)
+        _check_savable(op, [operands[index] for index in read])
         operands = [
             operand.clone() if index in read and _may_share(operand, out) else operand
             for index, operand in enumerate(operands)
@@ -113,6 +114,15 @@ def _check_view(op: Operator, out: Tensor) -> None:
                 f"{op.name}: expected a destination that autograd may overwrite, got a view "
                 f"that it can't follow ({origin.name}): clone it first"
             )
+
+
+def _check_savable(op: Operator, operands: Sequence[Any]) -> None:
+    """Refuses what autograd can't save. torch would, but after the write."""
+    if any(isinstance(operand, Tensor) and operand.is_inference() for operand in operands):
+        raise RuntimeError(
+            f"{op.name}: expected operands that can be saved for backward, got an inference "
+            "tensor: clone it first"
+        )
 
 
 def _may_share(operand: object, out: Tensor) -> bool:

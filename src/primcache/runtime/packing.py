@@ -86,7 +86,7 @@ class PackedWeight:
 
 
 def _is_finite(values: Tensor) -> bool:
-    if not values.is_floating_point() or not values.numel():
+    if values.dtype not in native.DTYPES or not values.numel():
         return True
     return all(bound.isfinite() for bound in values.aminmax())
 
@@ -124,6 +124,8 @@ def pack(weight: Tensor) -> PackedWeight:
     # An inference tensor could not be saved for the gradient of a later call's input.
     with torch.inference_mode(False):
         snapshot = weight.detach().clone()
+    if type(snapshot) is not Tensor:  # its memory need not hold its values
+        raise TypeError(f"pack: expected a plain tensor or parameter, got {type(weight).__name__}")
     packed = PackedWeight(lambda: snapshot, Meta.of(snapshot))
     _snapshots[id(snapshot)] = packed
     return packed

@@ -1,0 +1,90 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from support import dense
+from support.comparison import assert_matches, assert_same_format, in_float64
+from support.outcomes import in_onednn
+
+import primcache
+from primcache.testing.strategies import shapes, tensors
+
+
+def assert_normalised(actual, input, shape, weight=None, bias=None, eps=1e-5):
+    """Each moment may lose one float32 rounding for each of a row's `length` elements.
+
+    That moves an element by ``length * 2**-24 * |weight| * (|z| + mean|input| / deviation)``.
+    """
+    assert_same_format(actual, F.layer_norm(input, shape, weight, bias, eps))
+    input, weight, bias = map(in_float64, (input, weight, bias))
+    dims = list(range(-len(shape), 0))
+    deviation = (input.var(dims, correction=0, keepdim=True) + eps).sqrt()
+    size = F.layer_norm(input, shape, eps=eps).abs() + input.abs().mean(dims, True) / deviation
+    rounding = math.prod(shape) * 2.0**-24 * size * (1 if weight is None else weight.abs())
+    dense.assert_within(actual, F.layer_norm(input, shape, weight, bias, eps), rounding)
+
+
+@given(
+    st.data(),
+    shapes(max_rank=3, max_elements=40),
+    shapes(min_rank=1, max_rank=3, max_elements=800),
+    dense.dtypes,
+    st.sampled_from([1e-5, 1e-12, 0.5]),
+)
+def test_any_layer_norm(data, leading, shape, dtype, eps):
+    input = data.draw(tensors(leading + shape, dtype))
+    parameter = st.none() | tensors(shape, data.draw(st.sampled_from([dtype, torch.float32])))
+    arguments = (input, shape, data.draw(parameter), data.draw(parameter), eps)
+    with in_onednn(), dense.poisoned_results():
+        result = primcache.layer_norm(*arguments)
+    assert_normalised(result, *arguments)
+
+
+@given(st.data(), st.integers(1, 5), dense.sides, dense.dtypes)
+def test_special_values_spread_as_in_eager(data, rows, length, dtype):
+    input = data.draw(tensors((rows, length), dtype, special=True))
+    with in_onednn():
+        result = primcache.layer_norm(input, (length,))
+    dense.assert_same_specials(result, F.layer_norm(input, (length,)))
+
+
+@pytest.mark.parametrize("spread", [0, 0.01])
+def test_a_row_far_from_zero_is_as_accurate_as_in_eager(spread):
+    input = 1000.1 + spread * torch.randn(2, 768)
+    with in_onednn():
+        result = primcache.layer_norm(input, (768,))
+    assert_matches(result, F.layer_norm(input, (768,)))
+
+
+def test_misaligned_operands():
+    input, weight, bias = map(dense.misaligned, (torch.randn(3, 40), *torch.randn(2, 40)))
+    with in_onednn():
+        result = primcache.layer_norm(input, (40,), weight, bias)
+    assert_normalised(result, input.clone(), (40,), weight.clone(), bias.clone())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ((3,),),
+        ((),),
+        (4,),
+        ((4.0,),),
+        ((1, 3, 4),),
+        ((4,), torch.ones(1, 4)),
+        ((4,), None, torch.ones(3)),
+        ((4,), torch.ones(4, dtype=torch.float64)),
+        ((4,), None, None, "small"),
+        ((4,), None, None, 1e-5 + 0j),
+    ],
+    ids=str,
+)
+def test_an_invalid_call_raises_what_torch_raises(arguments):
+    primcache.layer_norm(torch.ones(3, 4), (4,))
+    with pytest.raises((RuntimeError, TypeError)) as expected:
+        F.layer_norm(torch.ones(3, 4), *arguments)
+    with pytest.raises(expected.type):
+        primcache.layer_norm(torch.ones(3, 4), *arguments)

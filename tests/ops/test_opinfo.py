@@ -1,0 +1,141 @@
+"""Every OpInfo that torch ships for our operators."""
+
+import inspect
+import math
+
+import pytest
+import torch
+from support import opinfo
+from support.comparison import assert_matches, assert_same_bits, softmax_tolerances
+from support.opinfo import INFOS, invoke, label, mapped, name_of, ours
+
+import primcache
+from primcache.ops.table import OPERATORS
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+KNOWN_FAILURES = {}
+"""From a label and a dtype to the reason. One that passes fails the suite."""
+
+
+def _cases():
+    for info in INFOS:
+        for dtype in opinfo.dtypes_of(info):
+            reason = KNOWN_FAILURES.get((label(info), dtype))
+            marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+            yield pytest.param(info, dtype, id=f"{label(info)}-{dtype}", marks=marks)
+
+
+def _widened(sample):
+    wide = mapped(sample, lambda tensor: tensor.double())
+    wide.kwargs.pop("dtype", None)
+    if dtype := sample.kwargs.get("dtype"):
+        wide.input = sample.input.to(dtype).double()
+    return wide
+
+
+def _tolerances(info, sample, eager):
+    """Softmax's stated bound, and that of products at their largest element; else the defaults."""
+    name = name_of(info)
+    family = OPERATORS[name].family
+    if family == "softmax":
+        length = sample.input.shape[sample.args[0]] if sample.input.dim() else 1
+        return softmax_tolerances(eager.dtype, length, log=name == "log_softmax")
+    if family == "dense" and eager.numel():
+        ones, sizes = (mapped(_widened(sample), form) for form in (torch.ones_like, torch.abs))
+        for positive in (ones, sizes):
+            positive.kwargs.update({key: 1 for key in ("alpha", "beta") if key in sample.kwargs})
+        length, magnitude = (invoke(info.op, values).max().item() for values in (ones, sizes))
+        return {"atol": 1e-5 + (length + 2) * 2.0**-24 * magnitude}
+    return {}
+
+
+def _check(info, sample):
+    """Runs a sample in every form: as it is, into a destination, and in place."""
+    # Some samples ask for inplace=True.
+    eager = invoke(info.op, mapped(sample, torch.clone) if _overwrites(sample) else sample)
+    exact, tolerances = None, {}
+    if eager.is_floating_point() and not any(x.is_complex() for x in opinfo.tensors_of(sample)):
+        exact, tolerances = invoke(info.op, _widened(sample)), _tolerances(info, sample, eager)
+    function = ours(info)
+    if _overwrites(sample):
+        assert_matches(invoke(function, mapped(sample, torch.clone)), eager, exact, **tolerances)
+        return
+    assert_matches(invoke(function, sample), eager, exact, **tolerances)
+
+    destinations = []
+    if "out" in inspect.signature(function).parameters:
+        poison = math.nan if eager.is_floating_point() else 1
+        gapped = torch.full((*eager.shape, 2), poison, dtype=eager.dtype)[..., 0]
+        for out in (torch.full_like(eager, poison), gapped, eager.new_empty(0)):
+            destinations.append((out, invoke(function, sample, out=out)))
+    if ours(info, "_") and torch.is_tensor(sample.input):
+        out = sample.input.clone()
+        arguments = (out, *sample.args)
+        if (out.shape, out.dtype) == (eager.shape, eager.dtype):
+            destinations.append((out, ours(info, "_")(*arguments, **sample.kwargs)))
+        elif out.shape != eager.shape or not torch.can_cast(eager.dtype, out.dtype):
+            with pytest.raises(primcache.InplaceError):
+                ours(info, "_")(*arguments, **sample.kwargs)
+            assert_same_bits(out, sample.input)
+    for out, returned in destinations:
+        assert returned is out
+        assert_matches(out, eager, exact, **tolerances, check_format=False)
+
+
+def _overwrites(sample):
+    return sample.kwargs.get("inplace", False)
+
+
+@pytest.mark.parametrize(("info", "dtype"), list(_cases()))
+def test_reference_inputs(info, dtype):
+    samples = list(info.reference_inputs("cpu", dtype))
+    samples += [sample.noncontiguous() for sample in info.sample_inputs("cpu", dtype)]
+    assert samples
+    with primcache.override(route="onednn"):
+        for sample in samples:
+            try:
+                _check(info, sample)
+            except AssertionError as error:
+                raise AssertionError(f"{error}\n{sample.summary()}") from error
+
+
+@pytest.mark.parametrize("info", [info for info in INFOS if info.error_inputs_func], ids=label)
+def test_error_inputs(info):
+    for error in info.error_inputs("cpu"):
+        with pytest.raises(error.error_type):
+            invoke(ours(info), error.sample_input)
+
+
+@pytest.mark.parametrize("info", INFOS, ids=label)
+def test_a_dtype_that_torch_refuses_is_refused(info):
+    for dtype in {torch.bool, torch.int64, torch.complex64} - info.supported_dtypes("cpu"):
+        for sample in info.sample_inputs("cpu", dtype):
+            assert _raised(ours(info), sample) is _raised(info.op, sample), sample.summary()
+
+
+def _raised(function, sample):
+    try:
+        invoke(function, sample)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return type(error)
+    return None
+
+
+def test_every_operator_has_an_opinfo():
+    assert {name_of(info) for info in INFOS} == set(OPERATORS)
+
+
+def test_most_float32_samples_run_in_onednn():
+    """``pytest -s`` shows the count."""
+    with primcache.override(route="onednn"), primcache.record() as recording:
+        for info in INFOS:
+            if torch.float32 not in info.supported_dtypes("cpu"):
+                continue
+            for sample in info.reference_inputs("cpu", torch.float32):
+                is_empty = not all(tensor.numel() for tensor in opinfo.tensors_of(sample))
+                if not is_empty and sample.kwargs.get("rounding_mode") is None:
+                    invoke(ours(info), sample)
+    ran = sum(event.outcome != "fallback" for event in recording.events)
+    print(f"{ran} of {len(recording.events)} non-empty float32 samples ran in oneDNN")
+    assert ran >= 0.8 * len(recording.events) > 0

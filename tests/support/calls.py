@@ -1,0 +1,66 @@
+"""One ordinary call of every operator, for tests that go over the whole table."""
+
+from typing import NamedTuple
+
+import torch
+from support.dense import by_torch
+
+import primcache
+from primcache.ops.table import OPERATORS
+
+
+class Call(NamedTuple):
+    name: str
+    shapes: tuple
+    options: tuple = ()
+
+    def __str__(self):
+        words = ["x".join(map(str, shape)) for shape in self.shapes]
+        return "-".join([self.name, *words, *(f"{key}={value}" for key, value in self.options)])
+
+    def operands(self, dtype=torch.float32, requires_grad=False):
+        values = [torch.randn(shape).to(dtype) for shape in self.shapes]
+        if self.name in ("log", "sqrt", "div"):
+            values[-1] = values[-1].abs() + 0.5
+        elif OPERATORS[self.name].family == "activation":
+            values[0] *= 4
+        return [value.requires_grad_(requires_grad) for value in values]
+
+    def _arguments(self, operands):
+        names = [name.rstrip("?") for name in OPERATORS[self.name].operands]
+        return dict(zip(names[1:], operands[1:], strict=False)) | dict(self.options)
+
+    def ours(self, *operands):
+        return getattr(primcache, self.name)(operands[0], **self._arguments(operands))
+
+    def in_place(self, *operands):
+        return getattr(primcache, f"{self.name}_")(operands[0], **self._arguments(operands))
+
+    def eager(self, *operands):
+        return by_torch(self.name, operands[0], **self._arguments(operands))
+
+
+def call(name, *shapes, **options):
+    return Call(name, shapes, tuple(options.items()))
+
+
+_BY_NAME = {
+    example.name: example
+    for example in [
+        call("softmax", (3, 5), dim=-1),
+        call("log_softmax", (3, 5), dim=-1),
+        call("matmul", (2, 3, 4), (4, 5)),
+        call("bmm", (2, 3, 4), (2, 4, 5)),
+        call("addmm", (5,), (3, 4), (4, 5)),
+        call("linear", (2, 3, 4), (5, 4), (5,)),
+        call("conv1d", (2, 3, 6), (4, 3, 3), (4,)),
+        call("conv2d", (2, 3, 5, 4), (4, 3, 3, 2), (4,)),
+        call("conv3d", (2, 2, 3, 3, 3), (4, 2, 2, 2, 2), (4,)),
+        call("layer_norm", (3, 5), (5,), (5,), normalized_shape=(5,)),
+    ]
+}
+CALLS = [
+    _BY_NAME.get(name) or call(name, *[(3, 5), (5,)][: len(op.operands)])
+    for name, op in OPERATORS.items()
+]
+WITH_IN_PLACE_FORM = [example for example in CALLS if hasattr(primcache, f"{example.name}_")]

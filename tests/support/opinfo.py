@@ -1,0 +1,56 @@
+"""torch's own samples for our operators, and how to pass them to primcache."""
+
+import os
+import random
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import primcache
+from primcache.ops.table import OPERATORS
+
+_IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
+
+
+def name_of(info):
+    return info.name.removeprefix("nn.functional.")
+
+
+INFOS = [
+    info
+    for info in op_db
+    if name_of(info) in OPERATORS and info.variant_test_name != "triton_optimized"  # CUDA only
+]
+
+
+def label(info):
+    return ".".join(filter(None, (name_of(info), info.variant_test_name)))
+
+
+def dtypes_of(info):
+    """All that torch supports under the long profile; else float32 and two others, by a seed."""
+    supported = sorted(info.supported_dtypes("cpu"), key=str)
+    if _IS_LONG:
+        return supported
+    others = [dtype for dtype in supported if dtype != torch.float32]
+    chosen = random.Random(label(info)).sample(others, 2)
+    return [dtype for dtype in supported if dtype == torch.float32 or dtype in chosen]
+
+
+def invoke(function, sample, **extra):
+    return function(sample.input, *sample.args, **sample.kwargs, **extra)
+
+
+def ours(info, suffix=""):
+    """The public function for an OpInfo, or None if it has no such form."""
+    return getattr(primcache, name_of(info) + suffix, None)
+
+
+def tensors_of(sample):
+    values = (sample.input, *sample.args, *sample.kwargs.values())
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def mapped(sample, convert):
+    """The sample with each tensor converted."""
+    return sample.transform(lambda value: convert(value) if torch.is_tensor(value) else value)

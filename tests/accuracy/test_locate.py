@@ -1,9 +1,9 @@
 import pytest
 import torch
+from support.faults import Computes, perceptron, scaled, with_gradient, with_output
 from torch import nn
 
 from primcache import accuracy
-from support.faults import Computes, perceptron, scaled, with_gradient, with_output
 
 
 def two_blocks():
@@ -51,3 +51,15 @@ def test_modules_that_the_candidate_never_calls_are_counted():
     result = accuracy.check(perceptron(), (torch.randn(8, 16),), lambda _: lambda x: x.repeat(1, 2))
     assert result.first_module == "(model)"
     assert "the outputs of 5 modules could not be seen" in str(result)
+
+
+def test_a_module_is_found_inside_a_compiled_graph():
+    def wrong_gelu(graph_module, example_inputs):
+        for node in graph_module.graph.find_nodes(op="call_function", target=nn.functional.gelu):
+            node.kwargs = {"approximate": "tanh"}
+        graph_module.recompile()
+        return graph_module.forward
+
+    torch.compiler.reset()
+    result = accuracy.check(*two_blocks(), lambda model: torch.compile(model, backend=wrong_gelu))
+    assert result.first_module == "0.1", str(result)

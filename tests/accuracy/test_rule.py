@@ -4,9 +4,6 @@ import math
 
 import pytest
 import torch
-from torch import nn
-
-from primcache import accuracy
 from support.faults import (
     Computes,
     broken_rules,
@@ -16,6 +13,9 @@ from support.faults import (
     with_gradient,
     with_output,
 )
+from torch import nn
+
+from primcache import accuracy
 
 PRECISIONS = [
     pytest.param({}, 1.0001, id="float32"),

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from support.faults import Computes, broken_rules, perceptron, scaled, unchanged, with_output
 from torch import nn
 
 import primcache
 from primcache import accuracy
-from support.faults import Computes, broken_rules, perceptron, scaled, unchanged, with_output
 
 Pair = namedtuple("Pair", "left right")
 

@@ -3,9 +3,6 @@ import math
 
 import pytest
 import torch
-
-from primcache import accuracy
-from primcache.accuracy import Tolerance
 from support.faults import (
     Computes,
     broken_rules,
@@ -15,6 +12,9 @@ from support.faults import (
     with_gradient,
     with_output,
 )
+
+from primcache import accuracy
+from primcache.accuracy import Tolerance
 
 LOOSE = Tolerance("*.bias.grad", multiple=1e6, reason="planted")
 TIGHT = Tolerance("0.*", multiple=5, reason="planted")

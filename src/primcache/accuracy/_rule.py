@@ -12,11 +12,6 @@ from primcache.accuracy._copies import widen
 from primcache.accuracy._result import Comparison
 from primcache.accuracy._tolerance import Limits, Tolerance, coarsest, limits_of
 
-# Eager can be exact by luck, so its error counts as at least this many epsilons of the tensor's
-# size. float32 sums in float32, where the order of a long sum matters: a packed inner product is
-# up to 12 times further off than eager's. The 16-bit types sum in float32 and round once.
-_LEAST_EPSILONS = {torch.bfloat16: 0.5, torch.float16: 0.5, torch.float32: 8, torch.float64: 8}
-
 # Masks are filled with -1e4 (-9984 in bfloat16), -1e9 or the dtype's least value.
 _LEAST_MASK_FILL = 9984
 
@@ -36,6 +31,18 @@ class Size(NamedTuple):
 
     def at_least(self, other: Size) -> Size:
         return Size(*map(max, self, other))
+
+
+# Eager can be exact by luck, so its error counts as at least this many epsilons of the tensor's
+# size. The 16-bit types sum in float32 and round once. In the wider ones the order of a long sum
+# matters: adding n positive terms one by one, as a packed inner product does on AVX2, is off by
+# 0.11 * sqrt(n) epsilons in root mean square, and by up to five times that at the worst element.
+_LEAST_EPSILONS = {
+    torch.bfloat16: Size(0.5, 0.5),
+    torch.float16: Size(0.5, 0.5),
+    torch.float32: Size(8, 32),
+    torch.float64: Size(8, 32),
+}
 
 
 class Evidence:
@@ -88,13 +95,13 @@ class Evidence:
 
     def _by_error(self, limits: Limits) -> tuple[str | None, str, dict[str, float]]:
         info = torch.finfo(self.precision)
-        epsilons = _LEAST_EPSILONS[self.precision] * info.eps
+        floors = _LEAST_EPSILONS[self.precision]
         # Kernels may flush float32's subnormals to zero; float16's are normal to them.
         underflow = info.tiny * (info.eps if self.precision == torch.float16 else 1)
         figures, broken = {"golden_rms": self._size.rms}, []
-        measures = zip(("rms", "max"), self._error, self._eager_error, self._size, strict=True)
-        for rule, error, eager_error, size in measures:
-            least = max(eager_error, epsilons * size, underflow)
+        measures = zip(self._error, self._eager_error, self._size, floors, strict=True)
+        for rule, (error, eager_error, size, floor) in zip(("rms", "max"), measures, strict=True):
+            least = max(eager_error, floor * info.eps * size, underflow)
             allowed = max(limits.multiple * least, limits.atol)
             figures |= {
                 f"{rule}_error": error,

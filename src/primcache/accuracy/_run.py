@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -79,7 +80,7 @@ def run(
     autocast = torch.autocast(device.type, conditions.autocast, enabled=bool(conditions.autocast))
     with ExitStack() as hooks, seeded(device), torch.set_grad_enabled(conditions.training):
         trace = _watch(holder, hooks) if conditions.traced else []
-        with mode or nullcontext():
+        with mode or nullcontext(), _compiler_heeding_hooks():
             with autocast:
                 output = function(**inputs) if isinstance(inputs, Mapping) else function(*inputs)
             results = snapshot(output, "output")
@@ -104,6 +105,12 @@ def _holder(model: nn.Module, function: object) -> nn.Module:
     if isinstance(function, nn.Module) and model not in function.modules():
         return function
     return model
+
+
+def _compiler_heeding_hooks() -> AbstractContextManager[Any]:
+    """Otherwise a graph compiled now would serve the traced run too, which would see nothing."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo.config.patch(skip_nnmodule_hook_guards=False) if dynamo else nullcontext()
 
 
 def _backward(output: Any) -> Tensor:

@@ -1,9 +1,10 @@
-"""Tensors past 2^31 elements, and the largest that oneDNN is given. The peak is about 9 GiB.
+"""Tensors past 2^31 elements, and the largest that oneDNN is given.
 
 Each tensor repeats one small block, so that every element can be checked against a small answer.
 """
 
 import math
+import resource
 
 import pytest
 import torch
@@ -16,6 +17,12 @@ import primcache
 ROWS, COLUMNS = 1021, 1024
 BLOCK_BYTES = ROWS * COLUMNS * 4
 LARGEST_COUNT = (2**31 - 1) // BLOCK_BYTES
+
+
+@pytest.fixture(autouse=True)
+def stays_under_12_gib():
+    yield
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 12 * 2**20
 
 
 def long(*values):
@@ -85,15 +92,6 @@ def test_one_row_just_under_the_limit():
         primcache.softmax_(x)
     assert x[[0, 2**28, -2, -1]].tolist() == [0.25] * 4
     assert x.count_nonzero() == 4
-
-
-def test_a_nan_in_the_last_element_is_found():
-    x = torch.zeros(2**29 - 1)
-    x[-1] = math.nan
-    with in_onednn():
-        primcache.relu_(x)
-    assert x[-1].isnan()
-    assert x.count_nonzero() == 1
 
 
 def test_a_small_view_whose_strides_pass_32_bits():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from primcache.ops.arguments import LARGEST, is_real, require
+from primcache.ops.arguments import LARGEST, canonical, is_real, require, scalar
 from primcache.ops.unary import (
     Eltwise,
     call_activation,
@@ -29,35 +31,43 @@ _FINITE = Guard(-LARGEST, LARGEST)
 
 def _clip(low: float, high: float) -> Eltwise:
     require(is_real(low) and is_real(high) and low <= high, "bounds that float32 can't order")
-    return Eltwise(Algorithm("eltwise_clip", low, high), _NO_NAN, "in place")
+    return Eltwise(Algorithm("eltwise_clip", canonical(low), canonical(high)), _NO_NAN, "in place")
 
 
 def _leaky_relu(slope: float) -> Eltwise:
     require(is_real(slope), "a slope that is no finite number")
     # A slope that is 0 in float32 makes it relu, where torch gives NaN for -inf.
-    return Eltwise(Algorithm("eltwise_relu", slope), _FINITE if abs(slope) < 1e-37 else None)
+    guard = _FINITE if abs(slope) < 1e-37 else None
+    return Eltwise(Algorithm("eltwise_relu", canonical(slope)), guard)
 
 
 def _elu(alpha: float) -> Eltwise:
     require(is_real(alpha) and abs(alpha) <= 16, "alpha above 16 magnifies oneDNN's rounding")
-    return Eltwise(Algorithm("eltwise_elu", alpha))
+    return Eltwise(Algorithm("eltwise_elu", canonical(alpha)))
 
 
 def _gelu(approximate: str) -> Eltwise:
     require(approximate in ("none", "tanh"), "an unknown approximation")
     if approximate == "tanh":
         return Eltwise(Algorithm("eltwise_gelu_tanh"))
-    return Eltwise(Algorithm("eltwise_gelu_erf"))
+    # The kernel overflows from half of float32's range on, and gives NaN for infinity. So does
+    # eager, but only on contiguous tensors, which it hands to its own oneDNN.
+    return Eltwise(Algorithm("eltwise_gelu_erf"), guard_unless_contiguous=Guard(high=LARGEST / 4))
 
 
 def _softplus(beta: float, threshold: float) -> Eltwise:
     require(is_real(beta) and abs(beta) >= 0.5, "a small beta magnifies oneDNN's rounding")
     # oneDNN has no threshold. Past 17, the two branches agree to float32's precision.
     require(is_real(threshold) and threshold >= 17, "oneDNN has no threshold below 17")
-    no_overflow = (
-        Guard(-LARGEST / 2 / abs(beta), LARGEST / 2 / abs(beta)) if abs(beta) > 1 else None
-    )
-    return Eltwise(Algorithm("eltwise_soft_relu", beta), no_overflow)
+    # The range of beta * input in which both agree.
+    low, high = (-LARGEST / 2, LARGEST / 2) if abs(beta) > 1 else (-math.inf, math.inf)
+    if abs(beta) < 1:
+        low = -16  # oneDNN's error grows with the distance from 0, and is then divided by beta
+    if threshold > 88:
+        high = 88  # eager's exponential overflows short of the threshold
+    is_whole = math.isinf(low) and math.isinf(high)
+    guard = None if is_whole else Guard(min(low / beta, high / beta), max(low / beta, high / beta))
+    return Eltwise(Algorithm("eltwise_soft_relu", canonical(beta)), guard)
 
 
 def _silu_backward(gradient: Tensor, input: Tensor) -> Tensor:
@@ -116,7 +126,9 @@ GELU: Operator = unary(
 SILU = unary(
     "silu", Eltwise(Algorithm("eltwise_swish", 1.0)), F.silu, _silu_backward, into=_nn.silu
 )
-MISH = unary("mish", Eltwise(Algorithm("eltwise_mish")), F.mish, _mish_backward, into=_nn.mish)
+MISH: Operator = unary(
+    "mish", Eltwise(Algorithm("eltwise_mish")), F.mish, _mish_backward, into=_nn.mish
+)
 SIGMOID = unary(
     "sigmoid",
     Eltwise(Algorithm("eltwise_logistic")),
@@ -143,7 +155,8 @@ SOFTPLUS = unary(
 )
 HARDSWISH = unary(
     "hardswish",
-    Eltwise(Algorithm("eltwise_hardswish", 1 / 6, 0.5)),
+    # Eager multiplies by up to 6 before it divides, and overflows there.
+    Eltwise(Algorithm("eltwise_hardswish", 1 / 6, 0.5), Guard(high=LARGEST / 8)),
     F.hardswish,
     _aten.hardswish_backward,
     into=_nn.hardswish,
@@ -187,24 +200,26 @@ def leaky_relu(
     input: Tensor, negative_slope: float = 0.01, inplace: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """``torch.nn.functional.leaky_relu`` through oneDNN."""
-    return call_activation(LEAKY_RELU, input, (negative_slope,), inplace, out)
+    return call_activation(
+        LEAKY_RELU, input, (scalar("negative_slope", negative_slope),), inplace, out
+    )
 
 
 def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     """`leaky_relu`, written over its input."""
-    return call(LEAKY_RELU, (input,), (negative_slope,), input, True)
+    return call(LEAKY_RELU, (input,), (scalar("negative_slope", negative_slope),), input, True)
 
 
 def elu(
     input: Tensor, alpha: float = 1.0, inplace: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """``torch.nn.functional.elu`` through oneDNN."""
-    return call_activation(ELU, input, (alpha,), inplace, out)
+    return call_activation(ELU, input, (scalar("alpha", alpha),), inplace, out)
 
 
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`elu`, written over its input."""
-    return call(ELU, (input,), (alpha,), input, True)
+    return call(ELU, (input,), (scalar("alpha", alpha),), input, True)
 
 
 def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
@@ -221,12 +236,14 @@ def softplus(
     input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, out: Tensor | None = None
 ) -> Tensor:
     """``torch.nn.functional.softplus`` through oneDNN."""
-    return call(SOFTPLUS, (input,), (beta, threshold), out)
+    parameters = scalar("beta", beta), scalar("threshold", threshold)
+    return call(SOFTPLUS, (input,), parameters, out)
 
 
 def softplus_(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`softplus`, written over its input."""
-    return call(SOFTPLUS, (input,), (beta, threshold), input, True)
+    parameters = scalar("beta", beta), scalar("threshold", threshold)
+    return call(SOFTPLUS, (input,), parameters, input, True)
 
 
 def hardtanh(
@@ -238,9 +255,10 @@ def hardtanh(
     out: Tensor | None = None,
 ) -> Tensor:
     """``torch.nn.functional.hardtanh`` through oneDNN."""
-    return call_activation(HARDTANH, input, (min_val, max_val), inplace, out)
+    bounds = scalar("min_val", min_val), scalar("max_val", max_val)
+    return call_activation(HARDTANH, input, bounds, inplace, out)
 
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`hardtanh`, written over its input."""
-    return call(HARDTANH, (input,), (min_val, max_val), input, True)
+    return hardtanh(input, min_val, max_val, inplace=True)

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from primcache.runtime.errors import Unsupported
@@ -66,6 +67,24 @@ def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     return operator.index(value)
+
+
+def scalar(name: str, value: Any) -> Any:
+    """A number as an attribute. Whatever else equals a number would pass for it in a cache key."""
+    if type(value) is float or type(value) is int:
+        return value
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, complex):
+        return torch.tensor(value, dtype=torch.complex128, device="cpu")
+    if not isinstance(value, (int, float, torch.Tensor, torch.SymInt, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    return value
+
+
+def canonical(value: float) -> float:
+    """One spelling for numbers that are equal and so share a plan: 1, 1.0 and True; 0 and -0.0."""
+    return value + 0.0
 
 
 def integers(name: str, values: int | Sequence[int]) -> Dims:

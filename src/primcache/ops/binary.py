@@ -38,7 +38,7 @@ def _lower_sum(
     result = broadcasting.result_of(first, second, promotes_integers=False)
     require(abs(alpha) <= torch.finfo(result.dtype).max, "alpha overflows the dtype")
     # torch rounds alpha to the result's dtype.
-    scale = torch.tensor(alpha, dtype=result.dtype, device="cpu").item()
+    scale = arguments.canonical(torch.tensor(alpha, dtype=result.dtype, device="cpu").item())
     bound = _LARGEST_SCALED / max(abs(scale), 1e-30)
     scaled = Arithmetic(algorithm, scale=scale, guards=(None, Guard(-bound, bound)))
     return broadcasting.lower(threads, first, second, scaled)
@@ -98,7 +98,9 @@ def _binary(
     keyword = next(iter(attributes), "")
 
     def with_keyword(input: Any, other: Any, value: Any, **out: Tensor) -> Tensor:
-        return function(input, other, **{keyword: value}, **out)  # type: ignore[no-any-return]
+        # Even None selects torch's rounding division, which nested tensors lack.
+        given = {} if value is None else {keyword: value}
+        return function(input, other, **given, **out)  # type: ignore[no-any-return]
 
     reference = with_keyword if attributes else function
     operands = ("input", "other")
@@ -138,9 +140,11 @@ OPERATORS = (ADD, SUB, MUL, DIV, MAXIMUM, MINIMUM)
 
 
 def _alpha(alpha: Any) -> tuple[Any]:
-    """True and 1+0j equal 1 as part of a key, but torch refuses them; as tensors they stand out."""
-    kind = type(alpha)
-    return (torch.tensor(alpha, device="cpu"),) if kind is bool or kind is complex else (alpha,)
+    """True equals 1 as part of a key, but torch refuses it; as a tensor it stands out."""
+    if type(alpha) is int:
+        return (alpha,)
+    alpha = arguments.scalar("alpha", alpha)
+    return (torch.tensor(alpha, device="cpu") if type(alpha) is bool else alpha,)
 
 
 def add(

@@ -25,6 +25,8 @@ class Eltwise(NamedTuple):
     guard: Guard | None = None
     """None where the kernel agrees with torch on every input."""
     slower: Literal["never", "in place", "always"] = "never"
+    guard_unless_contiguous: Guard | None = None
+    """Takes the place of `guard` on a single element, and on any layout but the contiguous one."""
 
 
 class _Pointwise(NamedTuple):
@@ -74,9 +76,13 @@ def unary(
         arguments.require_floating(dtype)
         result = elementwise_result(source.shape, dtype, [source])
         try:
-            algorithm, guard, slower = choose(*values)
+            algorithm, guard, slower, other_guard = choose(*values)
+            fits = all(abs(value) <= torch.finfo(dtype).max for value in algorithm[1:])
+            arguments.require(fits, "a parameter overflows the dtype")
         except Unsupported as refusal:
             return Lowering(result, None, refusal=(refusal.reason, refusal.detail))
+        if source.numel == 1 or not source.is_dense_in(range(len(source.shape))):
+            guard = other_guard or guard
         stage = arguments.stage_unless_matching(source, result)
         threads = arguments.threads_for(source.numel, threads, SERIAL_BELOW)
         return Lowering(

@@ -30,6 +30,8 @@ from primcache.runtime.tracing import trace
 
 _recipes = recipe.known
 _INT64 = range(-(2**63), 2**63)
+# Bytes in an element. A view of a storage without memory has its offset for an address.
+_WIDEST = 16
 
 
 def call(
@@ -64,7 +66,7 @@ def call(
             if (kind is not Tensor and kind is not Parameter) or not out.is_cpu or out.is_neg():
                 raise TypeError
             # Asking for a writable pointer moves copy-on-write storage, so it must come first.
-            if not out.data_ptr() and out.numel():
+            if out.data_ptr() <= _WIDEST * out.storage_offset() and _has_no_memory(out):
                 raise TypeError
             requires_grad = out.requires_grad
             signature += (True,) if inplace else (out.shape, out.stride(), out.dtype, False)
@@ -72,7 +74,9 @@ def call(
             kind = type(operand)
             if kind is Tensor or kind is Parameter:
                 address = operand.const_data_ptr()
-                if not operand.is_cpu or operand.is_neg() or (not address and operand.numel()):
+                if not operand.is_cpu or operand.is_neg():
+                    raise TypeError
+                if address <= _WIDEST * operand.storage_offset() and _has_no_memory(operand):
                     raise TypeError
                 if operand.requires_grad:
                     requires_grad = True
@@ -109,9 +113,22 @@ def call(
 _INDIRECT = Recipe.__new__(Recipe)
 
 
+def _has_no_memory(tensor: Tensor) -> bool:
+    address: int = tensor.const_data_ptr()  # type: ignore[attr-defined]
+    return address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+
+
 def _profiled(found: Recipe, *arguments: Any) -> Tensor:
     with profiler.record_function(f"primcache::{found.op.name}"):
         return execute(found, *arguments)
+
+
+def _fall_back(op: Operator, *arguments: Any) -> Tensor:
+    # A tracer would record the span as part of the program.
+    if not profiler._is_profiler_enabled or _is_tracing() or _len_torch_dispatch_stack():
+        return fall_back(op, *arguments)
+    with profiler.record_function(f"primcache::{op.name}"):
+        return fall_back(op, *arguments)
 
 
 def _differentiable(
@@ -131,9 +148,9 @@ def _differentiable(
     if _are_functorch_transforms_active() or any(
         meta and meta.dtype.is_complex for meta in found.tensor_metas
     ):
-        return fall_back(op, operands, attributes, out, inplace, refusal or ("autograd", ""))
+        return _fall_back(op, operands, attributes, out, inplace, refusal or ("autograd", ""))
     if refusal and out is None:
-        return fall_back(op, operands, attributes, out, inplace, refusal)
+        return _fall_back(op, operands, attributes, out, inplace, refusal)
     run = _profiled if profiler._is_profiler_enabled else execute
     return autograd.record(
         op,
@@ -165,7 +182,23 @@ def _indirect(
         numbers = [value.item() if isinstance(value, np.generic) else value for value in operands]
         if not any(isinstance(value, np.generic) for value in numbers):
             return call(op, numbers, attributes, out, inplace)
-    return fall_back(op, operands, attributes, out, inplace, _obstacle(_tensors(operands, out)))
+    tensors = _tensors(operands, out)
+    obstacle = _obstacle(tensors)
+    if obstacle[0] == "unimplemented":
+        _refuse_freed(op, tensors)
+    return _fall_back(op, operands, attributes, out, inplace, obstacle)
+
+
+def _refuse_freed(op: Operator, tensors: Sequence[Tensor]) -> None:
+    """Most of torch's own kernels crash on a tensor whose storage was resized to nothing."""
+    for tensor in tensors:
+        if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
+            continue
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise RuntimeError(
+                f"{op.name}: expected memory for a tensor of shape {tuple(tensor.shape)}, "
+                "got a storage of 0 bytes"
+            )
 
 
 def _tensors(operands: Sequence[Any], out: Tensor | None) -> list[Tensor]:

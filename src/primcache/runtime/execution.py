@@ -19,6 +19,7 @@ from primcache.runtime.layout import Meta, allocate
 from primcache.runtime.operator import Stage
 from primcache.runtime.packing import PackedWeight, values_of
 from primcache.runtime.recipe import Recipe
+from primcache.runtime.repair import repair
 
 _local_override = settings.local.get
 _resolve = plans.resolve
@@ -85,7 +86,7 @@ def execute(
             result = recipe.result.empty()
             status = _run(resolution.plan.handle, addresses, result.data_ptr(), number)
         if status == native.SPECIAL:
-            _repair(op.reference(*map(values_of, operands), *attributes), result)
+            repair(op, operands, attributes, result)
         elif status:
             raise native.error_for(status)
 
@@ -157,10 +158,3 @@ def _staged(operand: Tensor | float, stage: Stage) -> Tensor:
         operand = operand.as_strided(stage.view.shape, stage.view.strides)
     copy = stage.copy.empty().copy_(operand)
     return copy if stage.factor == 1 else copy.mul_(stage.factor)
-
-
-def _repair(expected: Tensor, result: Tensor) -> None:
-    """Gives torch's value to the elements that special inputs made oneDNN get wrong."""
-    precision = torch.finfo(result.dtype).eps
-    agrees = torch.isclose(result, expected, rtol=8 * precision, atol=4e-6, equal_nan=True)
-    torch.where(agrees, result, expected, out=result)

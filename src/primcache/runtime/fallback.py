@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,6 +41,17 @@ def spared(operands: Sequence[Any], inplace: bool) -> list[Any]:
     return values
 
 
+@contextmanager
+def _unseen_by_tracer() -> Iterator[None]:
+    """``torch.jit.trace`` records each size that is read, and warns when one is compared."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def fall_back(
     op: Operator,
     operands: Sequence[Any],
@@ -55,14 +67,16 @@ def fall_back(
     if out is not None:
         if not isinstance(out, Tensor):
             raise TypeError(f"{op.name}: expected a tensor as destination, got {type(out)}")
-        destination.check(op, out, result, inplace)
+        with _unseen_by_tracer() if torch._C._is_tracing() else nullcontext():
+            destination.check(op, out, result, inplace)
+            has_shape = out.is_nested or out.shape == result.shape
         if not inplace:
             refuse_out_with_gradient(op, operands, out)
     if settings.current().strict:
         reason = f"{refusal[0]} ({refusal[1]})" if refusal[1] else refusal[0]
         raise FallbackError(f"{op.name}: expected to run in oneDNN, got a fallback: {reason}")
     if out is not None:
-        result = destination.deliver(out, result)
+        result = out.copy_(result) if has_shape else destination.deliver(out, result)
     note(op, operands, attributes, refusal, start)
     return result
 

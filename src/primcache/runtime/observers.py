@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from primcache.events import Event
-from primcache.runtime import settings
+from primcache.runtime import library, settings
 from primcache.runtime.describe import eviction_event
 from primcache.runtime.recipe import Recipe
 from primcache.runtime.verbose import VerboseLog
@@ -55,6 +55,8 @@ def open_log(config: settings.Settings) -> None:
 
 
 def publish(event: Event | None, evicted: Sequence[Recipe] = ()) -> None:
+    if _log is not None:
+        library.loaded()  # for the header; loading takes a lock that must not nest inside ours
     with lock:
         if event is not None:
             for recording in _recordings:

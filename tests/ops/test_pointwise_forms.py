@@ -1,0 +1,140 @@
+"""Every softmax, activation and elementwise operator, in every form, against torch."""
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from support.comparison import assert_same_bits, bits, bytes_around
+from support.pointwise import (
+    BINARY,
+    DTYPES,
+    FLOATS,
+    NAMES,
+    ROUTES,
+    Call,
+    calls,
+    keywords_for,
+    poisoned,
+    routed,
+)
+
+import primcache
+from primcache.testing import strategies
+
+every_operator = pytest.mark.parametrize("name", NAMES)
+
+
+def tensors_of(call):
+    return [operand for operand in call.operands if isinstance(operand, torch.Tensor)]
+
+
+def check_out_of_place(call, route):
+    try:
+        answer = call.answer()
+    except (RuntimeError, TypeError, ValueError) as error:
+        with primcache.override(route=route), pytest.raises(type(error)):
+            call.run()
+        return
+    before = [(bits(operand), operand._version) for operand in tensors_of(call)]
+    with routed(route, call, answer):
+        result = call.run()
+    answer.check(result)
+    for operand, (values, version) in zip(tensors_of(call), before, strict=True):
+        assert torch.equal(bits(operand), values)
+        assert operand._version == version
+
+
+def check_write(call, answer, destination, route, write):
+    around, version, strides = bytes_around(destination), destination._version, destination.stride()
+    with routed(route, call, answer) as recording:
+        assert write() is destination
+    answer.check(destination, check_format=False)
+    assert destination._version > version
+    assert destination.stride() == strides
+    assert torch.equal(bytes_around(destination), around)
+    return recording.events[0]
+
+
+@every_operator
+@given(data=st.data(), route=ROUTES)
+def test_plain_form(name, data, route):
+    check_out_of_place(data.draw(calls(name)), route)
+
+
+@given(st.sampled_from(NAMES + BINARY * 3), st.data(), ROUTES)
+def test_type_promotion(name, data, route):
+    for _ in range(3):
+        check_out_of_place(data.draw(calls(name, DTYPES)), route)
+
+
+@given(st.sampled_from(NAMES), st.data(), ROUTES)
+def test_empty_tensors(name, data, route):
+    check_out_of_place(data.draw(calls(name, min_side=0)), route)
+
+
+@every_operator
+@given(data=st.data(), route=ROUTES, by_keyword=st.booleans())
+def test_in_place_form(name, data, route, by_keyword):
+    call = data.draw(calls(name, writable=True))
+    answer = call.answer()
+    destination = call.operands[0]
+    assume(answer.eager.dtype == destination.dtype)
+    event = check_write(call, answer, destination, route, lambda: call.in_place(by_keyword))
+    assert event.outcome == "fallback" or (event.outcome, event.reason) == ("bypass", "inplace")
+
+
+@every_operator
+@given(data=st.data(), route=ROUTES)
+def test_out_form(name, data, route):
+    call = data.draw(calls(name, min_side=data.draw(st.sampled_from([1, 1, 1, 0]))))
+    answer = call.answer()
+    out = data.draw(strategies.tensors(answer.eager.shape, answer.eager.dtype, broadcast=False))
+    event = check_write(call, answer, poisoned(out), route, lambda: call.run(out=out))
+    assert event.outcome != "bypass" or event.reason == "dynamic"
+
+
+@every_operator
+@given(data=st.data(), route=ROUTES)
+def test_overlapping_views(name, data, route):
+    count = 3 if name in BINARY else 2
+    _, views = data.draw(strategies.overlapping_views(dtype=FLOATS, count=count, special=True))
+    out, *operands = views
+    keywords = data.draw(keywords_for(name, out.dim(), without=("dtype",)))
+    if name in BINARY and data.draw(st.booleans()):
+        call = Call(name, (out, operands[0]), keywords)
+        check_write(call, call.answer(), out, route, call.in_place)
+    else:
+        call = Call(name, tuple(operands), keywords)
+        check_write(call, call.answer(), out, route, lambda: call.run(out=out))
+
+
+@given(st.sampled_from(NAMES), st.data(), ROUTES)
+def test_empty_out_is_resized_like_a_new_result(name, data, route):
+    call = data.draw(calls(name))
+    answer = call.answer()
+    out = torch.empty(0, dtype=answer.eager.dtype)
+    with routed(route, call, answer):
+        assert call.run(out=out) is out
+    answer.check(out)
+
+
+@given(st.sampled_from(NAMES), st.data(), ROUTES)
+def test_cache_state_and_bypass_settings_never_change_a_bit(name, data, route):
+    call = data.draw(calls(name, st.just(torch.float32), writable=True))
+
+    def results(**changes):
+        first, *others = call.operands
+        copy = torch.empty_strided(first.shape, first.stride()).copy_(first)
+        with primcache.override(route=route, **changes):
+            return torch.stack([call.run(), call._replace(operands=(copy, *others)).in_place()])
+
+    primcache.clear()
+    cold = results()
+    assert_same_bits(results(), cold)
+    assert_same_bits(results(bypass_inplace="ops"), cold)
+    assert_same_bits(results(bypass_inplace="never"), cold)
+    assert_same_bits(results(bypass_dynamic="always"), cold)
+    primcache.configure(capacity=0)
+    disabled = results()
+    primcache.configure(capacity=1024)
+    assert_same_bits(disabled, cold)

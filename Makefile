@@ -98,7 +98,7 @@ test-stress test-allocation test-huge test-exit: test-%: $(DEV)
 	$(PASSIVE) $(PYTEST) $(FORM) tests/robustness/test_$*.py
 
 test-install: $(DEV)
-	$(PYTEST) $(FORM) tests/install
+	$(PYTEST) tests/install
 
 clean:
 	rm -rf build dist $(VENV)/.installed-*

@@ -11,6 +11,7 @@ from torch import Tensor
 from primcache.ops.arguments import LARGEST, canonical, is_real, require, scalar
 from primcache.ops.unary import (
     Eltwise,
+    FunctionWithInplace,
     call_activation,
     function,
     function_with_inplace,
@@ -189,7 +190,8 @@ OPERATORS: tuple[Operator, ...] = (
 relu, relu_ = function_with_inplace(RELU), inplace_function(RELU)
 relu6, relu6_ = function_with_inplace(RELU6), inplace_function(RELU6)
 silu, silu_ = function_with_inplace(SILU), inplace_function(SILU)
-mish, mish_ = function_with_inplace(MISH), inplace_function(MISH)
+mish: FunctionWithInplace = function_with_inplace(MISH)
+mish_ = inplace_function(MISH)
 hardswish, hardswish_ = function_with_inplace(HARDSWISH), inplace_function(HARDSWISH)
 hardsigmoid, hardsigmoid_ = function_with_inplace(HARDSIGMOID), inplace_function(HARDSIGMOID)
 sigmoid, sigmoid_ = function(SIGMOID), inplace_function(SIGMOID)

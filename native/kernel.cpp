@@ -122,14 +122,20 @@ dnnl_status_t describe(dnnl_primitive_desc_t *out, const pc_problem &problem,
     case PC_INNER_PRODUCT:
         return dnnl.inner_product_forward_primitive_desc_create(out, engine, inference, source,
                                                                 weights, bias, result, attributes);
-    case PC_CONVOLUTION: {
-        dnnl_dims_t strides{}, gaps{}, before{}, after{};
+    case PC_CONVOLUTION:
+    case PC_MAX_POOL: {
+        dnnl_dims_t window{}, strides{}, gaps{}, before{}, after{};
         for (int dim = 0; dim < problem.source.rank - 2; ++dim) {
+            window[dim] = problem.window[dim];
             strides[dim] = problem.strides[dim];
             gaps[dim] = problem.dilations[dim] - 1;
             before[dim] = problem.pad_before[dim];
             after[dim] = problem.pad_after[dim];
         }
+        if (problem.kind == PC_MAX_POOL)
+            return dnnl.pooling_forward_primitive_desc_create(
+                out, engine, inference, dnnl_pooling_max, source, result, strides, window, gaps,
+                before, after, attributes);
         return dnnl.convolution_forward_primitive_desc_create(
             out, engine, inference, dnnl_convolution_direct, source, weights, bias, result, strides,
             gaps, before, after, attributes);

@@ -30,6 +30,7 @@ extern "C" {
     X(memory_desc_equal)                                                                           \
     X(memory_desc_get_size)                                                                        \
     X(memory_destroy)                                                                              \
+    X(pooling_forward_primitive_desc_create)                                                       \
     X(post_ops_append_binary)                                                                      \
     X(post_ops_append_eltwise)                                                                     \
     X(post_ops_create)                                                                             \

@@ -1,7 +1,6 @@
 // Runs a plan's steps on the pointers of one call.
-#include <cstring>
-
 #include "kernel.hpp"
+#include "moves.hpp"
 #include "scratch.hpp"
 #include "special.hpp"
 #include "threads.hpp"
@@ -9,7 +8,6 @@
 namespace primcache {
 namespace {
 
-constexpr int64_t serial_copy_bytes = 32768;
 constexpr int most_arguments = 8;
 
 struct Step {
@@ -42,13 +40,6 @@ dnnl_stream_t own_stream() {
         stream.reset(created);
     }
     return stream.get();
-}
-
-void copy_bytes(char *to, const char *from, int64_t bytes) {
-    any_share(bytes, serial_copy_bytes, [&](int64_t begin, int64_t end) {
-        std::memcpy(to + begin, from + begin, end - begin);
-        return false;
-    });
 }
 
 } // namespace
@@ -121,7 +112,7 @@ class Call {
 
     bool scans_find_special() const {
         for (const pc_scan &scan : plan_.scans)
-            if (has_special(scan, slots_[scan.slot])) return true;
+            if (has_special(scan, at(scan.place))) return true;
         return false;
     }
 
@@ -131,13 +122,13 @@ class Call {
         const pc_step &spec = step.spec;
         switch (spec.action) {
         case PC_RUN: return execute(step);
-        case PC_COPY: return copy_bytes(at(spec.result), at(spec.source), spec.count);
-        case PC_ZERO: std::memset(at(spec.result), 0, spec.count); return;
         case PC_CHECK_MOMENTS: {
             const float *means = reinterpret_cast<const float *>(at(spec.source));
             special_ |=
                 has_ill_conditioned_row(means, means + spec.count, spec.count, spec.epsilon);
+            return;
         }
+        default: return move(spec, at(spec.result), at(spec.source));
         }
     }
 
@@ -206,4 +197,20 @@ void pc_plan_free(pc_plan *plan) {
 int pc_plan_run(const pc_plan *plan, const uintptr_t *operands, uintptr_t result, double number) {
     return entry_point(
         [&] { return Call(*plan, operands, result, static_cast<float>(number)).run(); });
+}
+
+int pc_sequence_run(const pc_plan *const *plans, const pc_link *links, const uintptr_t *addresses,
+                    int32_t count, int32_t *next, double *seconds) {
+    return entry_point([&] {
+        for (; *next < count; ++*next) {
+            uintptr_t slots[PC_RESULT + 1];
+            std::transform(links[*next].places, links[*next].places + PC_RESULT + 1, slots,
+                           [&](pc_place place) { return addresses[place.slot] + place.offset; });
+            const double start = omp_get_wtime();
+            const pc_status status = Call(*plans[*next], slots, slots[PC_RESULT], 0).run();
+            seconds[*next] = omp_get_wtime() - start;
+            if (status != PC_OK) return status;
+        }
+        return PC_OK;
+    });
 }

@@ -26,6 +26,7 @@ typedef enum {
     PC_MATMUL,
     PC_INNER_PRODUCT,
     PC_CONVOLUTION,
+    PC_MAX_POOL,
     PC_REORDER
 } pc_kind;
 
@@ -58,6 +59,7 @@ typedef struct {
     pc_algorithm algorithm; /* for the products and convolution, the fused activation */
     float scale;            /* of binary's second source, or of a product before the residual */
     float epsilon;
+    int64_t window[3]; /* of a pooling */
     int64_t strides[3];
     int64_t dilations[3];
     int64_t pad_before[3];
@@ -75,7 +77,22 @@ typedef struct {
     int64_t offset;
 } pc_place;
 
-typedef enum { PC_RUN, PC_COPY, PC_ZERO, PC_CHECK_MOMENTS } pc_action;
+typedef enum {
+    PC_RUN,
+    PC_COPY,         /* `count` bytes */
+    PC_ZERO,         /* `count` bytes */
+    PC_EXCLUDE,      /* sets `count` floats to minus infinity */
+    PC_MASK,         /* adds minus infinity to those of `count` floats whose source is false */
+    PC_ADD,          /* adds `count` floats to the result's */
+    PC_CHECK_MOMENTS /* of `count` rows */
+} pc_action;
+
+/* An action that writes without a kernel is repeated for each cell. Strides are in bytes. */
+typedef struct {
+    int64_t sizes[3];
+    int64_t source[3];
+    int64_t result[3];
+} pc_grid;
 
 typedef struct {
     pc_action action;
@@ -84,7 +101,8 @@ typedef struct {
     pc_place bias;
     pc_place residual; /* layer norm writes its means here, and its variances after them */
     pc_place result;
-    int64_t count; /* bytes to copy or zero, or rows whose moments to check */
+    int64_t count;
+    pc_grid grid;
     float epsilon;
     const pc_kernel *kernel;
     const pc_problem *actual; /* the sizes of a kernel that has run-time ones, or null */
@@ -92,7 +110,7 @@ typedef struct {
 
 /* An element is special if it is NaN, outside [low, high], or nonzero and smaller than tiny. */
 typedef struct {
-    int32_t slot;
+    pc_place place;
     pc_dtype dtype;
     int64_t count;
     float low;
@@ -147,3 +165,14 @@ void pc_plan_free(pc_plan *plan);
 
 /* Returns a pc_status. `number` fills the slot PC_NUMBER, as one float32. */
 int pc_plan_run(const pc_plan *plan, const uintptr_t *operands, uintptr_t result, double number);
+
+/* Where one call of a sequence finds its operands and, last, its result. A slot is an index into
+ * the sequence's addresses. */
+typedef struct {
+    pc_place places[5];
+} pc_link;
+
+/* Runs plans from `*next` up to `count`, and notes the time of each. It stops with `*next` at the
+ * first whose status is not PC_OK, and returns that status. */
+int pc_sequence_run(const pc_plan *const *plans, const pc_link *links, const uintptr_t *addresses,
+                    int32_t count, int32_t *next, double *seconds);

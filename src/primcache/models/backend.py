@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from primcache.models.graph import attention, channels, fuse, lower, simplify
+from primcache.models.graph import attention, channels, fuse, gather, lower, simplify
 
 _PASSES = (
     simplify.drop_idle_dropout,
@@ -15,8 +15,10 @@ _PASSES = (
     lower.lower_layers,
     fuse.fuse_epilogues,
     attention.join_projections,
+    attention.lower_attention,
     channels.keep_channels_last,
     simplify.drop_unused_numbers,
+    gather.gather_runs,
 )
 
 

@@ -11,11 +11,15 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active
 
 from primcache.models import registry
-from primcache.models.registry import Derivation
+from primcache.models.registry import Derivation, Source
 from primcache.ops import convolution as convolutions
-from primcache.ops import fusion
+from primcache.ops import fusion, pooling
+from primcache.ops.attention import ATTENTION
+from primcache.ops.attention import fits as fits_attention
 from primcache.ops.products import LINEAR
+from primcache.runtime.dispatch import call
 from primcache.runtime.fallback import needs_gradient
+from primcache.runtime.layout import Dims
 
 _CONVOLUTIONS = {3: convolutions.conv1d, 4: convolutions.conv2d, 5: convolutions.conv3d}
 
@@ -52,6 +56,21 @@ _FOLDED = Derivation(_folded_weight, _folded_bias)
 _JOINED = Derivation(lambda *tensors: torch.cat(tensors[: len(tensors) // 2]), _joined_bias)
 
 
+def linear_source(weight: Tensor, transposed: bool) -> Source:
+    return Source(_TRANSPOSED if transposed else _AS_STORED, (weight,))
+
+
+def joined_source(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Source:
+    return Source(_JOINED, (*weights, *biases))
+
+
+def convolution_source(weight: Tensor, bias: Tensor | None, norm: Sequence[Any] | None) -> Source:
+    if norm is None:
+        return Source(_AS_STORED, (weight,))
+    mean, variance, scale, shift, eps = norm
+    return Source(_FOLDED, (weight, bias, scale, shift), (mean, variance), (eps,))
+
+
 def _reads_afresh(*tensors: object) -> bool:
     """Autograd must see the parameters themselves, to reach them and to catch writes to them."""
     return (is_grad_enabled() and needs_gradient(tensors)) or _are_functorch_transforms_active()
@@ -68,22 +87,21 @@ def linear(
     """`primcache.linear`; `transposed` says that the weight is stored inputs by outputs."""
     entry = None
     if not _reads_afresh(input, weight, bias, residual):
-        entry = registry.current(_TRANSPOSED if transposed else _AS_STORED, (weight,))
+        entry = registry.current(*linear_source(weight, transposed))
     matrix = entry.weight if entry else weight.T if transposed else weight
     return fusion.call_fused(LINEAR, (input, matrix, bias), (), activation, residual)
 
 
 def joined_linear(
     input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
-) -> Sequence[Tensor]:
-    """Several linear layers of one input as one product. The results may have gaps between rows."""
+) -> Tensor:
+    """The results of several linear layers of one input, side by side."""
     entry = None
     if not _reads_afresh(input, *weights, *biases):
-        entry = registry.current(_JOINED, (*weights, *biases))
+        entry = registry.current(*joined_source(weights, biases))
     if entry is None:
-        return [linear(input, *layer) for layer in zip(weights, biases, strict=True)]
-    joined = fusion.call_fused(LINEAR, (input, entry.weight, entry.bias), (), None, None)
-    return joined.split_with_sizes([weight.shape[0] for weight in weights], -1)
+        return torch.cat([linear(input, *layer) for layer in zip(weights, biases, strict=True)], -1)
+    return fusion.call_fused(LINEAR, (input, entry.weight, entry.bias), (), None, None)
 
 
 def convolution(
@@ -94,28 +112,41 @@ def convolution(
     norm: Sequence[Any] | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
-    channels_last: bool = False,
 ) -> Tensor:
     """``activation(norm(conv(input)) + residual)``.
 
     `geometry` is stride, padding, dilation and groups. `norm` is an inference batch norm's mean,
     variance, weight, bias and eps.
     """
-    function = _CONVOLUTIONS[weight.dim()]
-    if channels_last:
-        input = input.contiguous(memory_format=torch.channels_last)
-    packs = not _reads_afresh(input, weight, bias, residual, *norm or ())
-    if norm is not None:
+    entry = None
+    if not _reads_afresh(input, weight, bias, residual, *norm or ()):
+        entry = registry.current(*convolution_source(weight, bias, norm))
+    if norm is not None and entry is None:
         mean, variance, scale, shift, eps = norm
-        parameters = (weight, bias, scale, shift)
-        entry = packs and registry.current(_FOLDED, parameters, (mean, variance), (eps,))
-        if entry:
-            return function(
-                input, entry.weight, entry.bias, *geometry, activation=activation, residual=residual
-            )
         product = convolution(input, weight, bias, geometry)
         normed = F.batch_norm(product, mean, variance, scale, shift, False, 0.0, eps)
         return fusion.finish(normed, residual, activation)
-    entry = packs and registry.current(_AS_STORED, (weight,))
-    filters = entry.weight if entry else weight
+    filters, bias = (entry.weight, entry.bias if norm else bias) if entry else (weight, bias)
+    function = _CONVOLUTIONS[weight.dim()]
     return function(input, filters, bias, *geometry, activation=activation, residual=residual)
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """``scaled_dot_product_attention``, by torch where that is faster or gradients are needed."""
+    operands = query, key, value, mask
+    if (
+        _reads_afresh(*operands)
+        or torch.is_autocast_enabled("cpu")
+        or not fits_attention(*operands)
+    ):
+        return ATTENTION.reference(*operands, scale)
+    return call(ATTENTION, operands, (scale,))
+
+
+def max_pool(input: Tensor, window: Dims, stride: Dims, padding: Dims) -> Tensor:
+    """``max_pool2d``, by torch unless the input is channels-last and needs no gradient."""
+    if _reads_afresh(input) or not pooling.fits(input):
+        return pooling.MAX_POOL.reference(input, window, stride, padding)
+    return call(pooling.MAX_POOL, (input,), (window, stride, padding))

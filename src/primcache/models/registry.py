@@ -30,6 +30,15 @@ class Derivation(NamedTuple):
     bias: Callable[..., Tensor | None] | None = None
 
 
+class Source(NamedTuple):
+    """The arguments of `current`."""
+
+    derivation: Derivation
+    parameters: Sequence[Any]
+    statistics: Sequence[Any] = ()
+    settings: tuple[Hashable, ...] = ()
+
+
 class Entry(NamedTuple):
     weight: PackedWeight
     bias: Tensor | None

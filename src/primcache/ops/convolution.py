@@ -156,8 +156,10 @@ def _lower(
     if filter.is_pointwise and shape[2:] != source.shape[2:]:
         steps = (a * b for a, b in zip(source.strides[2:], filter.strides, strict=True))
         view = source = Meta((*source.shape[:2], *shape[2:]), (*source.strides[:2], *steps), dtype)
-    input_stage = None
-    if view or not (source.is_dense_in(last) or source.is_dense_in(range(rank + 2))):
+    input_stage = sampled = None
+    if view and rank <= 2 and view.strides[1] == 1:
+        sampled, source = view, Meta.dense(view.shape, dtype, last)
+    elif view or not (source.is_dense_in(last) or source.is_dense_in(range(rank + 2))):
         source = Meta.dense(source.shape, dtype, last)
         input_stage = Stage(as_given(source), view=view and as_given(view))
 
@@ -167,7 +169,7 @@ def _lower(
     residual_stage = fusion.residual_stage(residual, as_given(Meta.dense(shape, dtype, last)))
     return Lowering(
         as_given(result),
-        Convolution(core, _by_position(source), _by_position(result)),
+        Convolution(core, _by_position(source), _by_position(result), sampled),
         (input_stage, weight_stage, bias_stage, residual_stage),
         packing=packing,
         family=(values.shape, isinstance(weight, Packed)),
@@ -256,6 +258,17 @@ class ConvolutionFunction(Protocol):
     ) -> Tensor: ...
 
 
+def attributes_of(stride: Any, padding: Any, dilation: Any, groups: int) -> tuple[Any, ...]:
+    """The operator's attributes, less the activation, for torch's arguments."""
+    return (
+        integers("stride", stride),
+        (0,) if isinstance(padding, str) else integers("padding", padding),
+        padding if isinstance(padding, str) else None,
+        integers("dilation", dilation),
+        integer("groups", groups),
+    )
+
+
 def _function(op: Operator) -> ConvolutionFunction:
     def public(
         input: Tensor,
@@ -269,13 +282,7 @@ def _function(op: Operator) -> ConvolutionFunction:
         activation: str | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        attributes = (
-            integers("stride", stride),
-            (0,) if isinstance(padding, str) else integers("padding", padding),
-            padding if isinstance(padding, str) else None,
-            integers("dilation", dilation),
-            integer("groups", groups),
-        )
+        attributes = attributes_of(stride, padding, dilation, groups)
         return fusion.call_fused(op, (input, weight, bias), attributes, activation, residual)
 
     doc = f"``activation({op.name}(input, weight) + bias + residual)``, with torch's parameters."

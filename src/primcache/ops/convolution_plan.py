@@ -14,7 +14,7 @@ from primcache.ops.row_product import SERIAL_BELOW, RowProduct
 from primcache.runtime import native
 from primcache.runtime.errors import Unsupported
 from primcache.runtime.layout import Dims, Meta, channels_last_order, coalesce
-from primcache.runtime.program import RESULT, Algorithm, Place, Problem, Program
+from primcache.runtime.program import RESULT, Algorithm, Grid, Place, Problem, Program
 
 # Batch and output sizes at which a weight layout must be oneDNN's choice, to count as steady.
 _PROBES = ((1, 28), (1, 7), (1, 10), (8, 16), (1, 56))
@@ -158,10 +158,14 @@ class Convolution(NamedTuple):
     source: Meta
     result: Meta
     """Both are batch by channels by positions, and dense with the channels first or last."""
+    sampled: Meta | None = None
+    """The positions of a channels-last input that a strided 1x1 convolution reads."""
 
     def program(self) -> Program:
         program = Program()
-        source = program.slot(0, self.source)
+        source = program.slot(0, self.sampled or self.source)
+        if self.sampled:
+            source = _gather(program, source, self.sampled)
         result = program.slot(RESULT.slot, self.result)
         residual = program.slot(3, self.result if self.core.epilogue.has_residual else None)
         guard_odd_sum(program, source, self.source, self.core.inner)
@@ -183,3 +187,18 @@ class Convolution(NamedTuple):
         threads = arguments.threads_for(source.numel, self.core.threads, 8192)
         dtype = source.dtype
         return Problem("reorder", threads, Meta(shape, before, dtype), Meta(shape, after, dtype))
+
+
+def _gather(program: Program, place: Place, sampled: Meta) -> Place:
+    dense = Meta.dense(sampled.shape, sampled.dtype, channels_last_order(len(sampled.shape)))
+    size = sampled.dtype.itemsize
+
+    def positions(values: Dims, factor: int, missing: int) -> Dims:
+        return (*(value * factor for value in (values[0], *values[2:])), missing)[:3]
+
+    strides = (positions(meta.strides, size, 0) for meta in (sampled, dense))
+    copy = program.scratch(dense.span)
+    program.copy(
+        place, copy, sampled.shape[1] * size, Grid(positions(sampled.shape, 1, 1), *strides)
+    )
+    return copy

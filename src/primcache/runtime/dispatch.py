@@ -113,6 +113,28 @@ def call(
 _INDIRECT = Recipe.__new__(Recipe)
 
 
+def is_direct(tensors: Sequence[Tensor]) -> bool:
+    """Whether calls on these tensors may skip `call`: nothing watches, and their pointers hold."""
+    return not (
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+        or profiler._is_profiler_enabled
+        or torch.is_autocast_enabled("cpu")
+    ) and all(map(_is_plain, tensors))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, Parameter) or not tensor.is_cpu or tensor.is_neg():
+        return False
+    try:
+        return not _has_no_memory(tensor)
+    except RuntimeError:  # it has no plain storage
+        return False
+
+
 def _has_no_memory(tensor: Tensor) -> bool:
     address: int = tensor.const_data_ptr()  # type: ignore[attr-defined]
     return address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from primcache._native import ffi, lib
 from primcache.runtime.errors import Unsupported
 from primcache.runtime.layout import Meta
-from primcache.runtime.program import RESULT, Problem, Program, Step
+from primcache.runtime.program import RESULT, Place, Problem, Program, Step
 
 SPECIAL: int = lib.PC_SPECIAL
 SPECIAL_UNTOUCHED: int = lib.PC_SPECIAL_UNTOUCHED
@@ -152,7 +152,7 @@ class Plan:
         scans = ffi.new(
             "pc_scan[]",
             [
-                (place.slot, DTYPES[meta.dtype], meta.numel, guard.low, guard.high, guard.tiny)
+                (place, DTYPES[meta.dtype], meta.numel, guard.low, guard.high, guard.tiny)
                 for place, meta, guard in program.scans
             ],
         )
@@ -166,9 +166,40 @@ class Plan:
         self.handle = ffi.gc(created[0], lib.pc_plan_free)
 
 
+class Links:
+    """For each call of a sequence, where its operands and its result are."""
+
+    def __init__(self, calls: Sequence[tuple[Sequence[Place], Place]]) -> None:
+        rows = [
+            [*operands, *[result] * (RESULT.slot - len(operands)), result]
+            for operands, result in calls
+        ]
+        self._links = ffi.new("pc_link[]", [(row,) for row in rows])
+
+    def run(
+        self, plans: Sequence[Plan], addresses: Sequence[int], repair: Callable[[int], None]
+    ) -> Sequence[float]:
+        """Runs the plans in one crossing, and returns the seconds that each took.
+
+        A place's slot is an index into `addresses`. After a call that met special values, `repair`
+        gets its index, and the rest follow in another crossing.
+        """
+        handles = [plan.handle for plan in plans]
+        index, seconds = ffi.new("int32_t *"), ffi.new("double[]", len(plans))
+        while status := lib.pc_sequence_run(
+            handles, self._links, addresses, len(plans), index, seconds
+        ):
+            if status != SPECIAL:
+                raise error_for(status)
+            repair(index[0])
+            index[0] += 1
+        return seconds  # type: ignore[no-any-return]
+
+
 def _step_fields(step: Step) -> tuple[object, ...]:
     places = (step.source, step.weights, step.bias, step.residual, step.result)
-    return (getattr(lib, f"PC_{step.action.upper()}"), *places, step.extent, step.epsilon)
+    action = getattr(lib, f"PC_{step.action.upper()}")
+    return (action, *places, step.extent, step.grid, step.epsilon)
 
 
 def _tensor_fields(meta: Meta | None) -> tuple[object, ...]:

@@ -86,6 +86,14 @@ class Gradient(NamedTuple):
     reads_result: bool = False
 
 
+def _no_formula(*_: object) -> Sequence[Tensor | None]:
+    raise RuntimeError("expected no gradient to reach an operator that serves only inference")
+
+
+NO_GRADIENT = Gradient(_no_formula)
+"""For an operator whose callers turn to torch when they need gradients."""
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Operator:
     """One row of the operator table. Its callables take the operands, then the attributes."""

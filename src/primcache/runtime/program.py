@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
+import torch
+
 from primcache.runtime.layout import Dims, Meta
 
 RUN_TIME = -1
@@ -18,6 +20,7 @@ Kind = Literal[
     "matmul",
     "inner_product",
     "convolution",
+    "max_pool",
     "reorder",
 ]
 Watch = Literal["nothing", "filters", "decides"]
@@ -42,6 +45,7 @@ class Problem(NamedTuple):
     algorithm: Algorithm = Algorithm()
     scale: float = 1.0
     epsilon: float = 0.0
+    window: Dims = ()
     strides: Dims = ()
     dilations: Dims = ()
     pad_before: Dims = ()
@@ -62,14 +66,26 @@ class Place(NamedTuple):
 RESULT, SCRATCH, NUMBER = Place(4), Place(5), Place(6)
 
 
+class Grid(NamedTuple):
+    """The three-dimensional grid of places at which a step repeats. Strides are in bytes."""
+
+    sizes: Dims = (1, 1, 1)
+    source: Dims = (0, 0, 0)
+    result: Dims = (0, 0, 0)
+
+
+_ONCE = Grid()
+
+
 class Step(NamedTuple):
-    action: Literal["run", "copy", "zero", "check_moments"]
+    action: Literal["run", "copy", "zero", "exclude", "mask", "add", "check_moments"]
     source: Place = RESULT
     result: Place = RESULT
     weights: Place = RESULT
     bias: Place = RESULT
     residual: Place = RESULT
     extent: int = 0
+    grid: Grid = _ONCE
     epsilon: float = 0.0
     problem: Problem | None = None
     actual: Problem | None = None
@@ -122,11 +138,20 @@ class Program:
         step = Step("run", source, result, weights, bias, residual, problem=problem, actual=actual)
         self.steps.append(step)
 
-    def copy(self, source: Place, result: Place, count: int) -> None:
-        self.steps.append(Step("copy", source, result, extent=count))
+    def copy(self, source: Place, result: Place, count: int, grid: Grid = _ONCE) -> None:
+        self.steps.append(Step("copy", source, result, extent=count, grid=grid))
 
-    def zero(self, result: Place, count: int) -> None:
-        self.steps.append(Step("zero", result=result, extent=count))
+    def zero(self, result: Place, count: int, grid: Grid = _ONCE) -> None:
+        self.steps.append(Step("zero", result=result, extent=count, grid=grid))
+
+    def exclude(self, result: Place, floats: int, grid: Grid) -> None:
+        """Writes minus infinity, which a softmax passes over."""
+        self.steps.append(Step("exclude", result=result, extent=floats, grid=grid))
+
+    def mask(self, mask: Place, dtype: torch.dtype, scores: Place, count: int, grid: Grid) -> None:
+        """Applies an attention mask, boolean or additive, to float32 scores."""
+        action: Literal["mask", "add"] = "mask" if dtype == torch.bool else "add"
+        self.steps.append(Step(action, mask, scores, extent=count, grid=grid))
 
     def check_moments(self, moments: Place, rows: int, epsilon: float) -> None:
         self.steps.append(Step("check_moments", moments, extent=rows, epsilon=epsilon))

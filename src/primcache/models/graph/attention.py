@@ -1,4 +1,4 @@
-"""Makes one product of the projections that feed an attention."""
+"""Takes over attention, and makes one product of the projections that feed it."""
 
 from __future__ import annotations
 
@@ -22,6 +22,25 @@ def join_projections(graph: Graph) -> None:
         for group in by_input.values():
             if len(group) > 1:
                 _join(sorted(group))
+
+
+def lower_attention(graph: Graph) -> None:
+    plain = {"dropout_p": 0.0, "is_causal": False, "enable_gqa": False}
+    for node in list(graph.nodes):
+        if not calls(node, "scaled_dot_product_attention"):
+            continue
+        options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None}
+        bound = nodes.bind(node, "query", "key", "value", **{**options, **plain})
+        if not bound or any(bound[name] != value for name, value in plain.items()):
+            continue
+        query, result = nodes.form(bound["query"]), nodes.form(node)
+        # Only torch's flash kernel lays out the result like the query, as primcache does.
+        if not (query and result and result.is_dense_in(query.order)):
+            continue
+        # Dynamo compiles a single query apart, so this graph would never see another length.
+        if query.shape[-2] > 1:
+            names = ("query", "key", "value", "attn_mask", "scale")
+            nodes.replace(node, layers.attention, *(bound[name] for name in names))
 
 
 def _projection(heads: Any) -> Node | None:
@@ -54,6 +73,8 @@ def _join(group: list[Node]) -> None:
     graph = first.graph
     with graph.inserting_before(first):
         joined = graph.call_function(layers.joined_linear, (first.args[0], weights, biases))
-    joined.meta["is_primcache"] = True
+        widths = [graph.call_method("size", (weight, 0)) for weight in weights]
+        parts = graph.call_method("split_with_sizes", (joined, widths, -1))
+    joined.meta = {**first.meta}
     for index, node in enumerate(group):
-        nodes.replace(node, operator.getitem, joined, index)
+        nodes.replace(node, operator.getitem, parts, index)

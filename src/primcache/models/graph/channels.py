@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch.fx import Graph, Node
 
 from primcache.models import layers
@@ -16,6 +19,7 @@ _KEEP_LAYOUT = (
 
 def keep_channels_last(graph: Graph) -> None:
     free: set[Node] = set()
+    surely_last: set[object] = set()
     for node in list(graph.nodes):
         if not _is_link(node):
             continue
@@ -24,18 +28,26 @@ def keep_channels_last(graph: Graph) -> None:
         is_convolution = node.target is layers.convolution
         if not (is_fed or (is_convolution and goes_on)):
             continue
-        if is_convolution:
-            node.update_kwarg("channels_last", True)
+        if is_convolution and node.args[0] not in surely_last:
+            with graph.inserting_before(node):
+                node.update_arg(0, _contiguous(node.args[0], torch.channels_last))
+        if is_convolution or (node.target is layers.max_pool and node.args[0] in surely_last):
+            surely_last.add(node)
         if goes_on:
             free.add(node)
             continue
         # Every user gets the one copy, so that a write through it is seen by them all.
         users = list(node.users)
         with graph.inserting_after(node):
-            restored = graph.call_method("contiguous", (node,))
-        restored.meta = dict(node.meta)
+            restored = _contiguous(node, torch.contiguous_format)
         for user in users:
             user.replace_input_with(node, restored)
+
+
+def _contiguous(node: Any, memory_format: torch.memory_format) -> Node:
+    copy: Node = node.graph.call_method("contiguous", (node,), {"memory_format": memory_format})
+    copy.meta = {**node.meta, "changes_layout": True}
+    return copy
 
 
 def _is_link(node: Node) -> bool:
@@ -44,4 +56,6 @@ def _is_link(node: Node) -> bool:
         return False
     if node.target is layers.convolution:
         return bool(nodes.example(node.args[1]).dim() == 4)
-    return nodes.calls(node, *_KEEP_LAYOUT) and not nodes.writes(node)
+    return node.target is layers.max_pool or (
+        nodes.calls(node, *_KEEP_LAYOUT) and not nodes.writes(node)
+    )

@@ -1,4 +1,4 @@
-"""Replaces linear layers, convolutions and layer norms with primcache's."""
+"""Replaces linear layers, convolutions, max pooling and layer norms with primcache's."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from primcache.models import layers
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
 from primcache.ops import normalization
+from primcache.ops.arguments import integers
+
+_NORM = ("input", "normalized_shape", "weight", "bias", "eps")
 
 
 def lower_layers(graph: Graph) -> None:
@@ -24,9 +27,11 @@ def lower_layers(graph: Graph) -> None:
         elif calls(node, "conv1d", "conv2d", "conv3d"):
             _convolution(node)
         elif node.target is F.layer_norm:
-            bound = nodes.bind(node, "input", "normalized_shape", weight=None, bias=None, eps=1e-5)
+            bound = nodes.bind(node, *_NORM[:2], weight=None, bias=None, eps=1e-5)
             if bound:
-                nodes.replace(node, normalization.layer_norm, *node.args, **node.kwargs)
+                nodes.replace(node, normalization.layer_norm, *(bound[name] for name in _NORM))
+        elif node.target is F.max_pool2d:
+            _max_pool(node)
 
 
 def _rank(node: object) -> int | None:
@@ -75,3 +80,14 @@ def _convolution(node: Node) -> None:
     if bound:
         operands = bound["input"], bound["weight"], bound["bias"]
         nodes.replace(node, layers.convolution, *operands, tuple(bound[name] for name in geometry))
+
+
+def _max_pool(node: Node) -> None:
+    plain = {"dilation": 1, "ceil_mode": False, "return_indices": False}
+    bound = nodes.bind(node, "input", "kernel_size", stride=None, padding=0, **plain)
+    if not bound or node.all_input_nodes != [bound["input"]] or _rank(node) != 4:
+        return
+    if all(bound[name] == value for name, value in plain.items()):
+        given = bound["kernel_size"], bound["stride"] or bound["kernel_size"], bound["padding"]
+        pairs = ((integers("max_pool2d", value) * 2)[:2] for value in given)
+        nodes.replace(node, layers.max_pool, bound["input"], *pairs)

@@ -19,6 +19,7 @@ _NAMESPACES = (torch, F, torch._C._nn, operator)
 _PURE = (
     *("add", "sub", "mul", "truediv", "floordiv", "pow", "_sym_sqrt", "getitem", "cat"),
     *("item", "size", "Size", "view", "reshape", "transpose", "permute", "contiguous", "flatten"),
+    *("split", "split_with_sizes"),
     *("relu", "gelu", "silu", "sigmoid", "tanh", "softmax", "matmul", "layer_norm"),
     *("linear", "conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "interpolate"),
 )
@@ -33,6 +34,11 @@ def calls(node: object, *names: str) -> bool:
     return node.op == "call_function" and any(
         node.target is getattr(space, name, None) for name in names for space in _NAMESPACES
     )
+
+
+def function_of(node: Node) -> Callable[..., Any]:
+    """What a node calls, be it a function or a tensor's method."""
+    return node.target if callable(node.target) else getattr(Tensor, node.target)
 
 
 def bind(node: Node, *required: str, **defaults: Any) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from torch.fx import GraphModule
@@ -17,7 +18,7 @@ _PASSES = (
     attention.join_projections,
     attention.lower_attention,
     channels.keep_channels_last,
-    simplify.drop_unused_numbers,
+    simplify.drop_float_inputs,
     gather.gather_runs,
 )
 
@@ -29,8 +30,15 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[object]) -> Call
     looked up by the tensors that arrive with each call. The rewritten nodes are differentiable,
     which spares tracing a backward graph.
     """
+    given = module.graph.find_nodes(op="placeholder")
     for rewrite in _PASSES:
         rewrite(module.graph)
     module.graph.lint()
     module.recompile()
-    return module.forward
+    forward, is_read = module.forward, [not node._erased for node in given]
+
+    def run(*inputs: object) -> Any:
+        # Dynamo leaves out the inputs that the rewrites erased, unless it gave us a copy.
+        return forward(*(compress(inputs, is_read) if len(inputs) == len(is_read) else inputs))
+
+    return run

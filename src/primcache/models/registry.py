@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from ctypes import string_at
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from primcache.runtime import library
+from primcache.runtime.dispatch import is_plain
 from primcache.runtime.layout import Meta
 from primcache.runtime.packing import PackedWeight
 
@@ -43,7 +45,6 @@ class Entry(NamedTuple):
     weight: PackedWeight
     bias: Tensor | None
     stamp: list[Hashable]
-    statistics: list[Tensor]
 
 
 _entries: dict[tuple[int, Derivation], Entry] = {}
@@ -64,29 +65,38 @@ def current(
     None. `statistics` are compared by value, since batch norm writes them without a trace.
     """
     stamp: list[Hashable] = [settings]
-    for tensor in parameters:
-        if tensor is None:
-            stamp.append(None)
-        elif not _is_tracked(tensor):
-            return None
-        else:
-            address = tensor.const_data_ptr()
-            form = tensor.dtype, tensor.shape, tensor.stride()
-            stamp += (id(tensor), tensor._version, address, form)
+    try:
+        for tensor in parameters:
+            if type(tensor) is Parameter:
+                address = tensor.const_data_ptr()  # type: ignore[attr-defined]
+                stamp += (id(tensor), tensor._version, address)
+                stamp += (tensor.dtype, tensor.shape, tensor.stride())
+            elif tensor is None:
+                stamp.append(None)
+            else:
+                return None  # it is likely to be new on each call, and not worth packing
+        stamp += map(_bytes_of, statistics)
+    except RuntimeError:  # it has no version counter, or no plain storage
+        return None
     key = id(parameters[0]), derivation
     entry = _entries.get(key)
-    if entry and entry.stamp == stamp and all(map(torch.equal, entry.statistics, statistics)):
+    if entry and entry.stamp == stamp:
         return entry
-    if not library.runs(parameters[0].dtype) or parameters[0].is_neg():
+    if not library.runs(parameters[0].dtype) or not all(map(_is_tracked, parameters)):
         return None
     with _lock, torch.inference_mode(False), torch.no_grad():
         return _derive(key, stamp, parameters, statistics, settings)
 
 
-def _is_tracked(tensor: Tensor) -> bool:
-    """Anything but a parameter is likely to be new on each call, and not worth packing."""
-    is_plain = type(tensor) is Parameter and tensor.is_cpu and tensor.layout is torch.strided
-    return is_plain and not tensor.is_inference()
+def _is_tracked(tensor: Tensor | None) -> bool:
+    return tensor is None or (is_plain(tensor) and not tensor.is_inference())
+
+
+def _bytes_of(tensor: Tensor) -> tuple[torch.dtype, bytes]:
+    """Several times cheaper to compare than the tensor itself."""
+    if not is_plain(tensor) or not tensor.is_contiguous():
+        raise RuntimeError("expected a contiguous CPU tensor")
+    return tensor.dtype, string_at(tensor.const_data_ptr(), tensor.nbytes)  # type: ignore[attr-defined]
 
 
 def _derive(
@@ -109,7 +119,7 @@ def _derive(
 
     weight = PackedWeight(read_weight, Meta.of(read_weight()))
     bias = derivation.bias(*sources()) if derivation.bias else None
-    entry = _entries[key] = Entry(weight, bias, stamp, snapshots)
+    entry = _entries[key] = Entry(weight, bias, stamp)
     for tensor in parameters:
         if tensor is not None:
             storage = tensor.untyped_storage()

@@ -123,10 +123,11 @@ def is_direct(tensors: Sequence[Tensor]) -> bool:
         or _are_functorch_transforms_active()
         or profiler._is_profiler_enabled
         or torch.is_autocast_enabled("cpu")
-    ) and all(map(_is_plain, tensors))
+    ) and all(map(is_plain, tensors))
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor's pointer and strides lead to its values."""
     if type(tensor) not in (Tensor, Parameter) or not tensor.is_cpu or tensor.is_neg():
         return False
     try:

@@ -70,10 +70,12 @@ def _join(group: list[Node]) -> None:
         return
     if not all(isinstance(value, Node) and value.op == "placeholder" for value in parameters):
         return
+    widths = [nodes.example(weight).shape[0] for weight in weights]
+    if not all(type(width) is int for width in widths):
+        return
     graph = first.graph
     with graph.inserting_before(first):
         joined = graph.call_function(layers.joined_linear, (first.args[0], weights, biases))
-        widths = [graph.call_method("size", (weight, 0)) for weight in weights]
         parts = graph.call_method("split_with_sizes", (joined, widths, -1))
     joined.meta = {**first.meta}
     for index, node in enumerate(group):

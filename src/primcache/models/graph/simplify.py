@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
@@ -30,11 +31,18 @@ def drop_idle_dropout(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def drop_unused_numbers(graph: Graph) -> None:
-    """``dynamic=True`` makes each float an input that the graph reads with ``item()``."""
+def drop_float_inputs(graph: Graph) -> None:
+    """Drops the floats that nothing reads, or that Dynamo already guards to be one value.
+
+    ``dynamic=True`` makes each float an input, which Dynamo wraps in a new tensor on every call.
+    """
     for node in reversed(graph.nodes):
-        is_number = calls(node, "truediv", "_sym_sqrt") and not nodes.is_tensor(node)
-        if is_number or (calls(node, "item") and node.args[0].op == "placeholder"):
+        if calls(node, "item") and node.args[0].op == "placeholder":
+            source, value = node.args[0], nodes.example(node)
+            if isinstance(value, torch.SymFloat) and value.node.expr.is_number:
+                node.replace_all_uses_with(nodes.hint(value))
+            nodes.erase_unused(node, source)
+        elif calls(node, "truediv", "_sym_sqrt") and not nodes.is_tensor(node):
             nodes.erase_unused(node)
 
 

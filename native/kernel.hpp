@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "onednn.hpp"
+#include "wrappers.hpp"
 
 namespace primcache {
 
@@ -33,4 +34,5 @@ struct pc_kernel {
     pc_kind kind = PC_ELTWISE;
     float scale = 1;
     int threads = 1;
+    mutable primcache::IdleWrappers wrappers;
 };

@@ -30,6 +30,7 @@ extern "C" {
     X(memory_desc_equal)                                                                           \
     X(memory_desc_get_size)                                                                        \
     X(memory_destroy)                                                                              \
+    X(memory_set_data_handle)                                                                      \
     X(pooling_forward_primitive_desc_create)                                                       \
     X(post_ops_append_binary)                                                                      \
     X(post_ops_append_eltwise)                                                                     \

@@ -8,8 +8,6 @@
 namespace primcache {
 namespace {
 
-constexpr int most_arguments = 8;
-
 struct Step {
     pc_step spec;
     std::vector<Argument> arguments;
@@ -134,14 +132,12 @@ class Call {
 
     void execute(const Step &step) {
         const pc_kernel &kernel = *step.spec.kernel;
-        Owned<dnnl_memory, &OneDnn::memory_destroy> memories[most_arguments];
-        dnnl_exec_arg_t arguments[most_arguments];
+        // With run-time sizes, the kernel's other steps have other layouts.
+        const bool shares_wrappers = step.actual_layouts.empty();
+        auto wrappers = shares_wrappers ? kernel.wrappers.take() : std::make_unique<Wrappers>();
         int count = 0;
         const auto bind = [&](int id, const_dnnl_memory_desc_t layout, void *data) {
-            dnnl_memory_t memory;
-            check(dnnl.memory_create(&memory, layout, dnnl.engine, data), "wrap a tensor");
-            memories[count].reset(memory);
-            arguments[count++] = {id, memory};
+            wrappers->bind(count++, id, layout, data);
         };
         for (const Argument &argument : step.arguments)
             bind(argument.id, argument.layout, at(step.spec.*argument.place) + argument.offset);
@@ -154,8 +150,10 @@ class Call {
         const bool watched = watch_ != PC_WATCH_NOTHING && kernel.kind != PC_REORDER;
         // A flag left by earlier work costs a filter one scan, but would cost a decider a repair.
         if (watched && watch_ == PC_WATCH_DECIDES) take_invalid_flag(kernel.threads);
-        check(dnnl.primitive_execute(kernel.primitive.get(), own_stream(), count, arguments),
+        check(dnnl.primitive_execute(kernel.primitive.get(), own_stream(), count,
+                                     wrappers->arguments()),
               "run a kernel");
+        if (shares_wrappers) kernel.wrappers.put_back(std::move(wrappers));
         if (watched) raised_ |= take_invalid_flag(kernel.threads);
     }
 

@@ -1,7 +1,7 @@
 /* The whole native interface. cffi reads this file too, without its preprocessor lines.
  *
- * A kernel is one oneDNN primitive. A plan is a fixed list of steps over numbered slots. Once
- * built, neither changes nor holds a data pointer, so any number of threads may run one plan. */
+ * A kernel is one oneDNN primitive. A plan is a fixed list of steps over numbered slots. Data
+ * pointers come with each call, so any number of threads may run one plan. */
 #pragma once
 
 #include <stdint.h>

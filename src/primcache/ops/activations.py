@@ -18,7 +18,7 @@ from primcache.ops.unary import (
     inplace_function,
     unary,
 )
-from primcache.runtime.dispatch import call
+from primcache.runtime.dispatch import call, call_unary
 from primcache.runtime.operator import Operator
 from primcache.runtime.program import Algorithm, Guard
 
@@ -226,7 +226,7 @@ def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
 
 def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.gelu`` through oneDNN."""
-    return call(GELU, (input,), (approximate,), out)
+    return call_unary(GELU, input, (approximate,), out)
 
 
 def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
@@ -239,7 +239,7 @@ def softplus(
 ) -> Tensor:
     """``torch.nn.functional.softplus`` through oneDNN."""
     parameters = scalar("beta", beta), scalar("threshold", threshold)
-    return call(SOFTPLUS, (input,), parameters, out)
+    return call_unary(SOFTPLUS, input, parameters, out)
 
 
 def softplus_(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

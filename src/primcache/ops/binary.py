@@ -99,8 +99,9 @@ def _binary(
 
     def with_keyword(input: Any, other: Any, value: Any, **out: Tensor) -> Tensor:
         # Even None selects torch's rounding division, which nested tensors lack.
-        given = {} if value is None else {keyword: value}
-        return function(input, other, **given, **out)  # type: ignore[no-any-return]
+        if value is not None and not (keyword == "alpha" and type(value) is int and value == 1):
+            out[keyword] = value
+        return function(input, other, **out)  # type: ignore[no-any-return]
 
     reference = with_keyword if attributes else function
     operands = ("input", "other")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from primcache.ops import arguments
-from primcache.runtime.dispatch import call
+from primcache.runtime.dispatch import call, call_unary
 from primcache.runtime.errors import Unsupported
 from primcache.runtime.layout import Meta, elementwise_result
 from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Saved
@@ -116,7 +116,7 @@ def call_activation(
 ) -> Tensor:
     """The call of an activation that has both ``inplace=`` and ``out=``."""
     if not inplace:
-        return call(op, (input,), parameters, out)
+        return call_unary(op, input, parameters, out)
     if out is not None and out is not input:
         raise ValueError(f"{op.name}: expected either inplace=True or out=, got both")
     return call(op, (input,), parameters, input, True)
@@ -138,7 +138,7 @@ class InplaceFunction(Protocol):
 
 def function(op: Operator) -> Function:
     def public(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return call(op, (input,), (), out)
+        return call_unary(op, input, (), out)
 
     return arguments.published(public, op.name, f"``torch.{op.name}`` through oneDNN.")
 
@@ -147,7 +147,7 @@ def function_with_inplace(op: Operator) -> FunctionWithInplace:
     def public(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
         if inplace:
             return call_activation(op, input, (), inplace, out)
-        return call(op, (input,), (), out)
+        return call_unary(op, input, (), out)
 
     doc = f"``torch.nn.functional.{op.name}`` through oneDNN."
     return arguments.published(public, op.name, doc)

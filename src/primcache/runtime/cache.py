@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from cachetools import LRUCache
 
@@ -24,7 +24,8 @@ _NEIGHBOURS = 64
 _WRITES_IN_PLACE = ("softmax", "activation", "elementwise")
 
 
-class Resolution(NamedTuple):
+@dataclass(slots=True)
+class Resolution:
     """A plan, and how a call came by it."""
 
     plan: native.Plan
@@ -36,7 +37,8 @@ class Resolution(NamedTuple):
     neighbours: Sequence[Recipe] = ()
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     hit: Resolution
     family: Family
     recipe: Recipe
@@ -48,8 +50,8 @@ class PlanCache:
     def __init__(self, capacity: int) -> None:
         self.lock = threading.RLock()
         self._capacity = capacity
-        # Unbounded, since `_trim` evicts: it reports each eviction, and the bound can change.
-        self._entries: LRUCache[str, _Entry] = LRUCache(float("inf"))
+        # Least recently used first. A lookup in an LRUCache would be a tenth of a hit's time.
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._spares: LRUCache[str, native.Plan] = LRUCache(SPARE_PLANS)
         self._history = History(capacity)
         self._neighbours: defaultdict[str, deque[Recipe]] = defaultdict(
@@ -60,36 +62,42 @@ class PlanCache:
         self._bypasses: defaultdict[str, int] = defaultdict(int)
         self._fallbacks: defaultdict[str, int] = defaultdict(int)
 
+    def hit(self, key: str) -> Resolution | None:
+        """Counts a hit if the LRU has the key."""
+        with self.lock:
+            entry = self._entries.get(key)
+            if entry is None:
+                return None
+            self._entries.move_to_end(key)
+            self._hits += 1
+            family = entry.family
+            family.last_key = key
+            family.calls_since_new += 1
+            return entry.hit
+
     def resolve(self, recipe: Recipe, in_place: bool, config: Settings) -> Resolution:
         """Finds or builds a call's plan, and counts the outcome. Raises `Unsupported`."""
         bypass = None
         if in_place or config.always_bypasses:
             bypass = _forced_bypass(recipe, in_place, config)
         key = recipe.key
+        if bypass is None and (hit := self.hit(key)):
+            return hit
         with self.lock:
             if bypass is None:
-                try:
-                    hit, family, _ = self._entries[key]
-                except KeyError:
-                    admitted = self._history.admits(self._history.family(recipe.family), key)
-                    if not admitted and config.bypass_dynamic == "auto":
-                        bypass = "dynamic"
-                else:
-                    self._hits += 1
-                    family.last_key = key
-                    family.calls_since_new += 1
-                    return hit
-            if bypass and key in self._spares:
-                return self._bypass(recipe, self._spares[key], bypass, 0.0)
+                admitted = self._history.admits(self._history.family(recipe.family), key)
+                if not admitted and config.bypass_dynamic == "auto":
+                    bypass = "dynamic"
+            if bypass and (spare := self._spares.get(key)):
+                return self._bypass(recipe, spare, bypass, 0.0)
         return self._build(recipe, bypass)
 
     def _build(self, recipe: Recipe, bypass: str | None) -> Resolution:
         assert recipe.lowering.work is not None
         with native.building:
             with self.lock:
-                if bypass is None and recipe.key in self._entries:  # another thread was faster
-                    self._hits += 1
-                    return self._entries[recipe.key].hit
+                if bypass is None and (hit := self.hit(recipe.key)):  # another thread was faster
+                    return hit
                 plan = self._spares.get(recipe.key)
             start = time.perf_counter()
             plan = plan or native.Plan(recipe.lowering.work.program())
@@ -124,7 +132,7 @@ class PlanCache:
 
     def _trim(self) -> list[Recipe]:
         excess = len(self._entries) - self._capacity
-        evicted = [self._entries.popitem()[1].recipe for _ in range(excess)]
+        evicted = [self._entries.popitem(last=False)[1].recipe for _ in range(excess)]
         for recipe in evicted:
             self._history.note_cached(recipe.key)
         self._evictions += len(evicted)

@@ -22,7 +22,8 @@ from primcache.runtime.recipe import Recipe
 from primcache.runtime.repair import repair
 
 _local_override = settings.local.get
-_resolve = plans.resolve
+_hit, _resolve = plans.hit, plans.resolve
+_ITSELF: tuple[list[int], list[int]] = [0], []
 _run = native.run
 
 
@@ -48,7 +49,10 @@ def execute(
     if out is not None:
         if recipe.out_is_valid:
             destination.check_writable(op, out)
-            same, others = _overlaps(recipe, addresses, out.data_ptr())
+            if inplace and len(recipe.spans) == 1:
+                same, others = _ITSELF
+            else:
+                same, others = _overlaps(recipe, addresses, out.data_ptr())
             overlaps = bool(same or others)
             if same and recipe.lowering.slower_in_place and config.routes_to_torch:
                 refusal = refusal or SLOWER
@@ -67,6 +71,11 @@ def execute(
                 target = out
         elif not refusal:
             destination.check(op, out, recipe.result.empty(), inplace)
+    elif refusal is SLOWER:
+        start = perf_counter()
+        result = op.reference(*operands, *attributes)
+        note(op, operands, attributes, refusal, start)
+        return result
     if refusal:
         return fall_back(op, operands, attributes, out, inplace, refusal)
 
@@ -79,8 +88,7 @@ def execute(
         recipe.refusal = unsupported.reason, unsupported.detail
         return fall_back(op, operands, attributes, out, inplace, recipe.refusal)
 
-    computed = None if copies is None else recipe.lowering.computed
-    result = allocate(*computed or recipe.result) if target is None else target
+    result = allocate(*recipe.written) if target is None else target
     if status := _run(resolution.plan.handle, addresses, result.data_ptr(), number):
         if status == native.SPECIAL_UNTOUCHED:
             result = recipe.result.empty()
@@ -93,13 +101,29 @@ def execute(
     if result is out:
         _increment_version((out,))
     else:
-        if computed:
+        if copies is not None and recipe.lowering.computed:
             result = recipe.result.empty().copy_(result)
         if out is not None:
             result = destination.deliver(out, result)
     if start:
         event = describe.onednn_event(recipe, resolution, perf_counter() - start)
         observers.publish(event, resolution.evicted)
+    return result
+
+
+def execute_bare(
+    recipe: Recipe, operands: Sequence[Tensor], attributes: tuple[Any, ...], addresses: list[int]
+) -> Tensor:
+    """`execute` for a bare recipe with no number and no destination: on a hit it does less."""
+    is_usual = _local_override() is None and not settings.process.always_bypasses
+    hit = is_usual and not (recipe.slower or observers.listening) and _hit(recipe.key)
+    if not hit:
+        return execute(recipe, operands, attributes, addresses, 0.0, None, False)
+    result = allocate(*recipe.written)
+    if status := _run(hit.plan.handle, addresses, result.data_ptr(), 0.0):
+        if status != native.SPECIAL:
+            raise native.error_for(status)
+        repair(recipe.op, operands, attributes, result)
     return result
 
 

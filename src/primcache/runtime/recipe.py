@@ -51,6 +51,7 @@ class Recipe:
         "slower",
         "spans",
         "threads",
+        "written",
     )
 
     lowering: Lowering
@@ -77,6 +78,8 @@ class Recipe:
         try:
             self.lowering = op.lower(threads, *self.operands, *attributes)
             self.result = self.lowering.result
+            # A plain tuple, which a call unpacks faster than a Meta.
+            self.written = (*(self.lowering.computed or self.result),)
             if out is not None:
                 self._judge(out)
             self._admit()

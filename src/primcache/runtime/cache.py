@@ -8,8 +8,6 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cachetools import LRUCache
-
 from primcache.events import Outcome
 from primcache.runtime import native, settings
 from primcache.runtime.counters import Reasons, Stats
@@ -52,7 +50,7 @@ class PlanCache:
         self._capacity = capacity
         # Least recently used first. A lookup in an LRUCache would be a tenth of a hit's time.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._spares: LRUCache[str, native.Plan] = LRUCache(SPARE_PLANS)
+        self._spares: OrderedDict[str, Resolution] = OrderedDict()
         self._history = History(capacity)
         self._neighbours: defaultdict[str, deque[Recipe]] = defaultdict(
             lambda: deque(maxlen=_NEIGHBOURS)
@@ -78,8 +76,10 @@ class PlanCache:
     def resolve(self, recipe: Recipe, in_place: bool, config: Settings) -> Resolution:
         """Finds or builds a call's plan, and counts the outcome. Raises `Unsupported`."""
         bypass = None
-        if in_place or config.always_bypasses:
-            bypass = _forced_bypass(recipe, in_place, config)
+        if in_place and config.capacity and config.bypass_inplace != "never":
+            bypass = "inplace"
+        elif config.always_bypasses:
+            bypass = _forced_bypass(recipe, config)
         key = recipe.key
         if bypass is None and (hit := self.hit(key)):
             return hit
@@ -89,7 +89,11 @@ class PlanCache:
                 if not admitted and config.bypass_dynamic == "auto":
                     bypass = "dynamic"
             if bypass and (spare := self._spares.get(key)):
-                return self._bypass(recipe, spare, bypass, 0.0)
+                self._spares.move_to_end(key)
+                if bypass != "inplace":
+                    return self._bypass(recipe, spare.plan, bypass, 0.0)
+                self._bypasses[bypass] += 1
+                return spare
         return self._build(recipe, bypass)
 
     def _build(self, recipe: Recipe, bypass: str | None) -> Resolution:
@@ -98,16 +102,18 @@ class PlanCache:
             with self.lock:
                 if bypass is None and (hit := self.hit(recipe.key)):  # another thread was faster
                     return hit
-                plan = self._spares.get(recipe.key)
+                spare = self._spares.get(recipe.key)
             start = time.perf_counter()
-            plan = plan or native.Plan(recipe.lowering.work.program())
+            plan = spare.plan if spare else native.Plan(recipe.lowering.work.program())
             seconds = time.perf_counter() - start
             with self.lock:
                 self._create_seconds += seconds
                 if bypass is None and self._capacity:
                     return self._insert(recipe, plan, seconds)
                 if self._capacity and settings.process.onednn_capacity != 0:
-                    self._spares[recipe.key] = plan
+                    self._spares[recipe.key] = Resolution(plan, "bypass", "inplace")
+                    if len(self._spares) > SPARE_PLANS:
+                        self._spares.popitem(last=False)
                 return self._bypass(recipe, plan, bypass or "disabled", seconds)
 
     def _bypass(self, recipe: Recipe, plan: native.Plan, reason: str, seconds: float) -> Resolution:
@@ -173,11 +179,9 @@ class PlanCache:
             )
 
 
-def _forced_bypass(recipe: Recipe, in_place: bool, config: Settings) -> str | None:
+def _forced_bypass(recipe: Recipe, config: Settings) -> str | None:
     if not config.capacity:
         return "disabled"
-    if in_place and config.bypass_inplace != "never":
-        return "inplace"
     if config.bypass_inplace == "ops" and recipe.op.family in _WRITES_IN_PLACE:
         return "inplace"
     return "dynamic" if config.bypass_dynamic == "always" else None

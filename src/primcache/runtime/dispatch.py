@@ -111,6 +111,8 @@ def call(
         return _differentiable(found, operands, attributes, addresses, number, out, inplace)
     if profiler._is_profiler_enabled:
         return _profiled(found, operands, attributes, addresses, number, out, inplace)
+    if out is None and found.is_bare:
+        return execute_bare(found, operands, attributes, addresses, number)
     return execute(found, operands, attributes, addresses, number, out, inplace)
 
 
@@ -143,7 +145,7 @@ def call_unary(
             pass
         else:
             if found.is_bare and address >= _SURELY_MEMORY:
-                return execute_bare(found, (input,), attributes, [address])
+                return execute_bare(found, (input,), attributes, [address], 0.0)
     return call(op, (input,), attributes, out)
 
 

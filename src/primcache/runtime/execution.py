@@ -56,18 +56,13 @@ def execute(
             overlaps = bool(same or others)
             if same and recipe.lowering.slower_in_place and config.routes_to_torch:
                 refusal = refusal or SLOWER
-            if (
-                refusal
-                and op.into
-                and not others
-                and not config.strict
-                and _torch_can_write(recipe)
-            ):
+            if refusal and op.into and recipe.torch_fits_out and not (others or config.strict):
                 start = perf_counter()
                 op.into(*operands, *attributes, out=out)
                 note(op, operands, attributes, refusal, start)
                 return out
-            if not refusal and _onednn_can_write(recipe, same, others):
+            # A repair reads the operands again, so only a kernel's own in-place form may overwrite.
+            if not others and recipe.kernel_fits_out and (not same or same == recipe.overwritable):
                 target = out
         elif not refusal:
             destination.check(op, out, recipe.result.empty(), inplace)
@@ -112,19 +107,27 @@ def execute(
 
 
 def execute_bare(
-    recipe: Recipe, operands: Sequence[Tensor], attributes: tuple[Any, ...], addresses: list[int]
+    recipe: Recipe,
+    operands: Sequence[Any],
+    attributes: tuple[Any, ...],
+    addresses: list[int],
+    number: float,
 ) -> Tensor:
-    """`execute` for a bare recipe with no number and no destination: on a hit it does less."""
-    is_usual = _local_override() is None and not settings.process.always_bypasses
-    hit = is_usual and not (recipe.slower or observers.listening) and _hit(recipe.key)
-    if not hit:
-        return execute(recipe, operands, attributes, addresses, 0.0, None, False)
-    result = allocate(*recipe.written)
-    if status := _run(hit.plan.handle, addresses, result.data_ptr(), 0.0):
-        if status != native.SPECIAL:
-            raise native.error_for(status)
-        repair(recipe.op, operands, attributes, result)
-    return result
+    """`execute` for a bare recipe and no destination. It does less where no one is listening."""
+    config = settings.process
+    if _local_override() is None and not (config.always_bypasses or observers.listening):
+        if recipe.slower and config.routes_to_torch:
+            result = recipe.op.reference(*operands, *attributes)
+            plans.count_fallback("slower")
+            return result
+        if hit := _hit(recipe.key):
+            result = allocate(*recipe.written)
+            if status := _run(hit.plan.handle, addresses, result.data_ptr(), number):
+                if status != native.SPECIAL:
+                    raise native.error_for(status)
+                repair(recipe.op, operands, attributes, result)
+            return result
+    return execute(recipe, operands, attributes, addresses, number, None, False)
 
 
 def _overlaps(recipe: Recipe, addresses: list[int], begin: int) -> tuple[list[int], list[int]]:
@@ -142,21 +145,6 @@ def _overlaps(recipe: Recipe, addresses: list[int], begin: int) -> tuple[list[in
             elif share_memory(operand, address, recipe.out, begin):
                 others.append(index)
     return same, others
-
-
-def _torch_can_write(recipe: Recipe) -> bool:
-    assert recipe.out is not None
-    if recipe.op.family == "softmax":
-        return recipe.out_fits
-    return recipe.out.dtype == recipe.result.dtype
-
-
-def _onednn_can_write(recipe: Recipe, same: list[int], others: list[int]) -> bool:
-    lowering = recipe.lowering
-    if not recipe.out_fits or lowering.computed or others:
-        return False
-    # A repair reads the operands again, so only a kernel's own in-place form may overwrite one.
-    return not same or same == [lowering.overwrites]
 
 
 def _prepare(recipe: Recipe, operands: Sequence[Any], addresses: list[int]) -> list[Tensor]:

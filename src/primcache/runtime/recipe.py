@@ -38,6 +38,7 @@ class Recipe:
         "default_dtype",
         "family",
         "is_bare",
+        "kernel_fits_out",
         "key",
         "lowering",
         "op",
@@ -46,11 +47,13 @@ class Recipe:
         "out_fits",
         "out_is_valid",
         "out_span",
+        "overwritable",
         "refusal",
         "result",
         "slower",
         "spans",
         "threads",
+        "torch_fits_out",
         "written",
     )
 
@@ -97,6 +100,10 @@ class Recipe:
         else:
             self.out_is_valid = True
             self.out_fits = self.out.matches(self.result)
+        self.kernel_fits_out = self.out_fits and not self.lowering.computed
+        has_dtype = self.out.dtype == self.result.dtype
+        self.torch_fits_out = self.out_fits if self.op.family == "softmax" else has_dtype
+        self.overwritable = [self.lowering.overwrites]
         self.out_span = self.out.span
         self.spans = [
             (index, operand.span, operand.matches(self.out))

@@ -50,7 +50,7 @@ def _elu(alpha: float) -> Eltwise:
 def _gelu(approximate: str) -> Eltwise:
     require(approximate in ("none", "tanh"), "an unknown approximation")
     if approximate == "tanh":
-        return Eltwise(Algorithm("eltwise_gelu_tanh"))
+        return Eltwise(Algorithm("eltwise_gelu_tanh"), slower="without avx512")
     # The kernel overflows from half of float32's range on, and gives NaN for infinity. So does
     # eager, but only on contiguous tensors, which it hands to its own oneDNN.
     return Eltwise(Algorithm("eltwise_gelu_erf"), guard_unless_contiguous=Guard(high=LARGEST / 4))
@@ -125,7 +125,11 @@ GELU: Operator = unary(
     casts_result=False,
 )
 SILU = unary(
-    "silu", Eltwise(Algorithm("eltwise_swish", 1.0)), F.silu, _silu_backward, into=_nn.silu
+    "silu",
+    Eltwise(Algorithm("eltwise_swish", 1.0), slower="with avx512"),
+    F.silu,
+    _silu_backward,
+    into=_nn.silu,
 )
 MISH: Operator = unary(
     "mish", Eltwise(Algorithm("eltwise_mish")), F.mish, _mish_backward, into=_nn.mish
@@ -140,7 +144,7 @@ SIGMOID = unary(
 )
 TANH = unary(
     "tanh",
-    Eltwise(Algorithm("eltwise_tanh")),
+    Eltwise(Algorithm("eltwise_tanh"), slower="without avx512"),
     torch.tanh,
     _aten.tanh_backward,
     reads="result",
@@ -157,14 +161,14 @@ SOFTPLUS = unary(
 HARDSWISH = unary(
     "hardswish",
     # Eager multiplies by up to 6 before it divides, and overflows there.
-    Eltwise(Algorithm("eltwise_hardswish", 1 / 6, 0.5), Guard(high=LARGEST / 8)),
+    Eltwise(Algorithm("eltwise_hardswish", 1 / 6, 0.5), Guard(high=LARGEST / 8), "always"),
     F.hardswish,
     _aten.hardswish_backward,
     into=_nn.hardswish,
 )
 HARDSIGMOID = unary(
     "hardsigmoid",
-    Eltwise(Algorithm("eltwise_hardsigmoid", 1 / 6, 0.5), _NO_NAN),
+    Eltwise(Algorithm("eltwise_hardsigmoid", 1 / 6, 0.5), _NO_NAN, "in place"),
     F.hardsigmoid,
     # torch's own hardsigmoid_backward has no derivative.
     lambda gradient, input: _aten.hardtanh_backward(gradient / 6, input, -3, 3),

@@ -29,7 +29,7 @@ EXP = unary(
 LOG = unary(
     "log",
     # oneDNN takes a subnormal number's exponent at face value.
-    Eltwise(Algorithm("eltwise_log"), Guard(tiny=SMALLEST_NORMAL)),
+    Eltwise(Algorithm("eltwise_log"), Guard(tiny=SMALLEST_NORMAL), "without avx512"),
     torch.log,
     lambda gradient, input: gradient / input,
     family="elementwise",

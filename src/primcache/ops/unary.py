@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from primcache.ops import arguments
+from primcache.runtime import library
 from primcache.runtime.dispatch import call, call_unary
 from primcache.runtime.errors import Unsupported
 from primcache.runtime.layout import Meta, elementwise_result
@@ -24,7 +25,8 @@ class Eltwise(NamedTuple):
     algorithm: Algorithm
     guard: Guard | None = None
     """None where the kernel agrees with torch on every input."""
-    slower: Literal["never", "in place", "always"] = "never"
+    slower: Literal["never", "in place", "with avx512", "without avx512", "always"] = "never"
+    """Where torch's kernel wins."""
     guard_unless_contiguous: Guard | None = None
     """Takes the place of `guard` on a single element, and on any layout but the contiguous one."""
 
@@ -85,12 +87,13 @@ def unary(
             guard = other_guard or guard
         stage = arguments.stage_unless_matching(source, result)
         threads = arguments.threads_for(source.numel, threads, SERIAL_BELOW)
+        here = "with avx512" if library.has_avx512() else "without avx512"
         return Lowering(
             result,
             _Pointwise(algorithm, guard, Meta((source.numel,), (1,), dtype), threads),
             (stage,),
             overwrites=None if stage else 0,
-            slower=slower == "always" or (stage is not None and dtype == source.dtype),
+            slower=slower in ("always", here) or (stage is not None and dtype == source.dtype),
             slower_in_place=slower == "in place",
         )
 

@@ -89,6 +89,11 @@ def runs(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or bool(native.implementation(probe))
 
 
+def has_avx512() -> bool:
+    library = loaded()
+    return library is not None and library.isa.startswith(("avx512", "avx10"))
+
+
 def require(dtype: torch.dtype) -> None:
     """Raises `Unsupported` unless oneDNN can compute in a dtype here."""
     library = loaded()

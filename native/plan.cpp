@@ -1,43 +1,42 @@
 // Runs a plan's steps on the pointers of one call.
-#include "kernel.hpp"
+#include <optional>
+
+#include "execute.hpp"
 #include "moves.hpp"
 #include "scratch.hpp"
 #include "special.hpp"
 #include "threads.hpp"
+#include "winograd.hpp"
 
 namespace primcache {
 namespace {
 
 struct Step {
     pc_step spec;
-    std::vector<Argument> arguments;
+    std::vector<Argument> sized;
     std::vector<Layout> actual_layouts;
+    std::optional<Winograd> winograd;
+
+    int64_t scratchpad_bytes() const {
+        if (winograd) return winograd->workspace_bytes();
+        return spec.kernel ? Scratch::aligned(spec.kernel->scratchpad_bytes) : 0;
+    }
 };
 
 Step make_step(const pc_step &spec) {
-    Step step{spec, {}, {}};
-    if (spec.action != PC_RUN) return step;
-    step.arguments = spec.kernel->arguments;
-    if (!spec.actual) return step;
-    for (Argument &argument : step.arguments) {
+    Step step{spec, {}, {}, {}};
+    step.spec.actual = nullptr;
+    if (spec.action == PC_WINOGRAD) step.winograd.emplace(*spec.actual, *spec.kernel, spec.count);
+    if (spec.action != PC_RUN || !spec.actual) return step;
+    step.sized = spec.kernel->arguments;
+    for (Argument &argument : step.sized) {
         const pc_tensor *tensor = argument.id == DNNL_ARG_SRC       ? &spec.actual->source
                                   : argument.id == DNNL_ARG_WEIGHTS ? &spec.actual->weights
                                   : argument.id == DNNL_ARG_DST     ? &spec.actual->result
                                                                     : nullptr;
         if (tensor) argument.layout = step.actual_layouts.emplace_back(layout_of(*tensor)).get();
     }
-    step.spec.actual = nullptr;
     return step;
-}
-
-dnnl_stream_t own_stream() {
-    thread_local Owned<dnnl_stream, &OneDnn::stream_destroy> stream;
-    if (!stream) {
-        dnnl_stream_t created;
-        check(dnnl.stream_create(&created, dnnl.engine, dnnl_stream_in_order), "create a stream");
-        stream.reset(created);
-    }
-    return stream.get();
 }
 
 } // namespace
@@ -115,13 +114,20 @@ class Call {
     }
 
     char *at(const pc_place &place) const { return slots_[place.slot] + place.offset; }
+    float *floats(const pc_place &place) const { return reinterpret_cast<float *>(at(place)); }
 
     void perform(const Step &step) {
         const pc_step &spec = step.spec;
         switch (spec.action) {
         case PC_RUN: return execute(step);
+        case PC_WINOGRAD:
+            special_ |=
+                step.winograd->run({floats(spec.source), floats(spec.weights), floats(spec.bias),
+                                    floats(spec.residual), floats(spec.result)},
+                                   scratchpad_);
+            return;
         case PC_CHECK_MOMENTS: {
-            const float *means = reinterpret_cast<const float *>(at(spec.source));
+            const float *means = floats(spec.source);
             special_ |=
                 has_ill_conditioned_row(means, means + spec.count, spec.count, spec.epsilon);
             return;
@@ -132,28 +138,14 @@ class Call {
 
     void execute(const Step &step) {
         const pc_kernel &kernel = *step.spec.kernel;
-        // With run-time sizes, the kernel's other steps have other layouts.
-        const bool shares_wrappers = step.actual_layouts.empty();
-        auto wrappers = shares_wrappers ? kernel.wrappers.take() : std::make_unique<Wrappers>();
-        int count = 0;
-        const auto bind = [&](int id, const_dnnl_memory_desc_t layout, void *data) {
-            wrappers->bind(count++, id, layout, data);
-        };
-        for (const Argument &argument : step.arguments)
-            bind(argument.id, argument.layout, at(step.spec.*argument.place) + argument.offset);
-        if (kernel.scratchpad_bytes) bind(DNNL_ARG_SCRATCHPAD, kernel.scratchpad, scratchpad_);
-        float scale = kernel.scale;
-        if (kernel.scale_layout)
-            bind(DNNL_ARG_ATTR_SCALES | DNNL_ARG_SRC_1, kernel.scale_layout.get(), &scale);
-
         const ThreadCount threads(kernel.threads);
         const bool watched = watch_ != PC_WATCH_NOTHING && kernel.kind != PC_REORDER;
         // A flag left by earlier work costs a filter one scan, but would cost a decider a repair.
         if (watched && watch_ == PC_WATCH_DECIDES) take_invalid_flag(kernel.threads);
-        check(dnnl.primitive_execute(kernel.primitive.get(), own_stream(), count,
-                                     wrappers->arguments()),
-              "run a kernel");
-        if (shares_wrappers) kernel.wrappers.put_back(std::move(wrappers));
+        run_kernel(kernel, step.sized.empty() ? nullptr : &step.sized, scratchpad_,
+                   [&](const Argument &argument) {
+                       return at(step.spec.*argument.place) + argument.offset;
+                   });
         if (watched) raised_ |= take_invalid_flag(kernel.threads);
     }
 
@@ -172,11 +164,8 @@ pc_status pc_plan_create(const pc_program *program, pc_plan **created) {
     return entry_point([&] {
         auto plan = std::make_unique<pc_plan>();
         for (int index = 0; index < program->step_count; ++index) {
-            const pc_step &spec = program->steps[index];
-            plan->steps.push_back(make_step(spec));
-            if (spec.action == PC_RUN)
-                plan->scratchpad_bytes = std::max(plan->scratchpad_bytes,
-                                                  Scratch::aligned(spec.kernel->scratchpad_bytes));
+            const Step &step = plan->steps.emplace_back(make_step(program->steps[index]));
+            plan->scratchpad_bytes = std::max(plan->scratchpad_bytes, step.scratchpad_bytes());
         }
         plan->scans.assign(program->scans, program->scans + program->scan_count);
         plan->watch = program->watch;

@@ -79,11 +79,13 @@ typedef struct {
 
 typedef enum {
     PC_RUN,
-    PC_COPY,         /* `count` bytes */
-    PC_ZERO,         /* `count` bytes */
-    PC_EXCLUDE,      /* sets `count` floats to minus infinity */
-    PC_MASK,         /* adds minus infinity to those of `count` floats whose source is false */
-    PC_ADD,          /* adds `count` floats to the result's */
+    PC_WINOGRAD, /* the convolution `actual`, in chunks of `count` tiles, with `kernel` for products
+                  */
+    PC_COPY,     /* `count` bytes */
+    PC_ZERO,     /* `count` bytes */
+    PC_EXCLUDE,  /* sets `count` floats to minus infinity */
+    PC_MASK,     /* adds minus infinity to those of `count` floats whose source is false */
+    PC_ADD,      /* adds `count` floats to the result's */
     PC_CHECK_MOMENTS /* of `count` rows */
 } pc_action;
 

@@ -5,12 +5,10 @@
 #include <limits>
 
 #include "threads.hpp"
+#include "vectors.hpp"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
-#define PC_FOR_EACH_ISA __attribute__((target_clones("avx512f", "avx2", "default"), flatten))
-#else
-#define PC_FOR_EACH_ISA
 #endif
 
 namespace primcache {

@@ -10,7 +10,8 @@ namespace primcache {
 // The arguments of one execution. They belong to one call at a time, which binds every one anew.
 class Wrappers {
   public:
-    void bind(int index, int id, const_dnnl_memory_desc_t layout, void *data) {
+    void bind(int index, int id, const_dnnl_memory_desc_t layout, const void *address) {
+        void *const data = const_cast<void *>(address); // oneDNN has one type for all arguments
         if (memories_[index])
             return check(dnnl.memory_set_data_handle(memories_[index].get(), data),
                          "pass a tensor");

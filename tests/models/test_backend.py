@@ -75,7 +75,8 @@ def test_folds_batch_norm_and_keeps_chains_channels_last(compare):
         hidden = F.max_pool2d(F.relu(m.norm(m.conv(x))), 3, 1, 1)
         return m.conv(hidden) + hidden
 
-    first, second = compare(chain, calls=2)
+    first, pooling, second = compare(chain, calls=3)
+    assert pooling.op == "max_pool2d"
     assert "activation=relu" in first.attributes
     assert second.operands.count(":acdb") == 2
 
@@ -136,9 +137,9 @@ def test_what_must_not_be_fused_stays_right(compare, function, calls):
 @pytest.mark.parametrize(
     ("make", "make_input", "calls"),
     [
-        (small_models.bert, lambda size: torch.randint(99, (2, size)), 2 * 6 + 2),
+        (small_models.bert, lambda size: torch.randint(99, (2, size)), 2 * 7 + 2),
         (small_models.gpt2, lambda size: torch.randint(99, (2, size)), 2 * 6 + 2),
-        (small_models.resnet, lambda size: torch.randn(2, 3, size + 40, size + 51), 12),
+        (small_models.resnet, lambda size: torch.randn(2, 3, size + 40, size + 51), 13),
     ],
 )
 def test_one_graph_serves_every_size(make, make_input, calls):

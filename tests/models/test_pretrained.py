@@ -25,7 +25,7 @@ def test_minilm_embeds_unpadded_texts(accelerate):
         expected = [model(**batch).last_hidden_state for batch in batches]
         fast = accelerate(model)
         for batch, hidden in zip(batches, expected, strict=True):
-            with in_onednn(56 if accelerate is primcache.optimize else 38):
+            with in_onednn(56 if accelerate is primcache.optimize else 44):
                 assert_same(fast(**batch).last_hidden_state, hidden)
 
 
@@ -53,5 +53,5 @@ def test_resnet50_at_changing_sizes(accelerate):
         expected = [model(image).logits for image in images]
         fast = accelerate(model)
         for image, logits in zip(images, expected, strict=True):
-            with in_onednn(54):
+            with in_onednn(54 if accelerate is primcache.optimize else 55):
                 assert_same(fast(image).logits, logits)

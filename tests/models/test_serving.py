@@ -11,7 +11,7 @@ from support.small_models import assert_same
 import primcache
 
 
-def test_four_threads_serve_one_model():
+def test_four_threads_serve_one_model(accelerate):
     model = small_models.bert()
     requests = [torch.randint(99, (1, length)) for length in range(3, 83)]
 
@@ -20,8 +20,10 @@ def test_four_threads_serve_one_model():
         return model(tokens)[0]
 
     expected = [serve(tokens) for tokens in requests]
-    primcache.optimize(model)
-    with in_onednn(20 * len(requests)), ThreadPoolExecutor(4) as pool:
+    model = accelerate(model)
+    serve(requests[0])
+    calls = 20 if accelerate is primcache.optimize else 16
+    with in_onednn(calls * len(requests)), ThreadPoolExecutor(4) as pool:
         for actual, wanted in zip(pool.map(serve, requests), expected, strict=True):
             assert_same(actual, wanted)
 

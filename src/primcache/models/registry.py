@@ -40,6 +40,10 @@ class Source(NamedTuple):
     statistics: Sequence[Any] = ()
     settings: tuple[Hashable, ...] = ()
 
+    @property
+    def members(self) -> list[Any]:
+        return [*self.parameters, *self.statistics, *self.settings]
+
 
 class Entry(NamedTuple):
     weight: PackedWeight
@@ -117,7 +121,7 @@ def _derive(
     def read_weight() -> Tensor:
         return derivation.weight(*sources())
 
-    weight = PackedWeight(read_weight, Meta.of(read_weight()))
+    weight = PackedWeight(read_weight, Meta.of(read_weight()), of_model=True)
     bias = derivation.bias(*sources()) if derivation.bias else None
     entry = _entries[key] = Entry(weight, bias, stamp)
     for tensor in parameters:

@@ -43,11 +43,11 @@ class Run:
         self._weighted = list(sources)
 
         # A source's members, as positions among the inputs and then these constants.
-        members = [member for source in sources.values() for part in source[1:] for member in part]
+        members = [member for source in sources.values() for member in source.members]
         self._constants = [member for member in members if not isinstance(member, Node)]
         position = {id(value): at for at, value in enumerate((*self._inputs, *self._constants))}
         self._sources = [
-            (source.derivation, *([position[id(member)] for member in part] for part in source[1:]))
+            (source.derivation, [[position[id(member)] for member in part] for part in source[1:]])
             for source in sources.values()
         ]
         packed = set(members)
@@ -83,7 +83,7 @@ class Run:
         """The current packed weight of each layer that has one, or None if any is read afresh."""
         value = [*inputs, *self._constants].__getitem__
         entries = []
-        for derivation, parameters, statistics, settings in self._sources:
+        for derivation, (parameters, statistics, settings) in self._sources:
             entry = registry.current(
                 derivation,
                 [*map(value, parameters)],

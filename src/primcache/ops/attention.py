@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from primcache.ops import arguments
+from primcache.ops import arguments, fusion
 from primcache.ops.arguments import require
 from primcache.ops.row_product import SERIAL_BELOW
-from primcache.runtime.layout import Dims, Meta
+from primcache.runtime.layout import Dims, Meta, broadcast_shape
 from primcache.runtime.operator import NO_GRADIENT, Lowering, Operand, Operator
 from primcache.runtime.program import RESULT, Algorithm, Grid, Place, Problem, Program
 
@@ -143,11 +143,14 @@ def fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool
 def _lower(
     threads: int, query: Operand, key: Operand, value: Operand, mask: Operand, scale: float | None
 ) -> Lowering:
+    fusion.require_one_dtype(query, key, value)
     query, key, value = map(arguments.tensor, (query, key, value))
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
     require(arguments.is_real(scale), "the scale is no finite number")
     if isinstance(mask, Meta):
         shape = (*query.shape[:3], key.shape[2])
+        require(broadcast_shape(mask.shape, shape) == shape, "the mask doesn't fit the scores")
+        require(mask.dtype in (torch.bool, torch.float32), "the mask has another dtype")
         mask = Meta(shape, mask.strides_in(shape), mask.dtype)
     assert mask is None or isinstance(mask, Meta)
     result = Meta.dense(query.shape, query.dtype, query.order)

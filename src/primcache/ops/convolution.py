@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from primcache.ops import arguments, fusion
+from primcache.ops import arguments, fusion, winograd
 from primcache.ops.arguments import integer, integers, require
-from primcache.ops.convolution_plan import Convolution, Direct, Filter, steady_packing
+from primcache.ops.convolution_plan import Convolution, Core, Direct, Filter, steady_packing
 from primcache.ops.fusion import Epilogue
 from primcache.ops.row_product import RowProduct, WeightForm
 from primcache.runtime import library, native
@@ -85,7 +85,7 @@ def _eager_order(source: Meta, weight: Meta, filter: Filter) -> Dims:
 
 def _pointwise_core(
     filter: Filter, shape: Dims, weight: Meta | Packed, epilogue: Epilogue, threads: int
-) -> tuple[RowProduct, Stage | None, Problem | None]:
+) -> tuple[Core, Stage | None, Problem | None]:
     """A 1x1 convolution is a product, whose packed layout suits every size."""
     columns, inner = filter.weight_shape[:2]
     form: WeightForm = "by column" if min(columns, inner) > 1 else "by row"
@@ -103,8 +103,14 @@ def _pointwise_core(
 
 def _direct_core(
     filter: Filter, shape: Dims, weight: Meta | Packed, epilogue: Epilogue, threads: int
-) -> tuple[Direct, Stage | None, Problem | None]:
+) -> tuple[Core, Stage | None, Problem | None]:
     if isinstance(weight, Packed):
+        if (
+            weight.of_model
+            and weight.finite
+            and (packing := winograd.packing(filter, epilogue.activation, threads))
+        ):
+            return winograd.Winograd(filter, shape, epilogue, threads), None, packing
         checks_weights = filter.is_padded and not weight.finite
         packing = None if checks_weights else steady_packing(filter, threads)
         problem = filter.problem(shape, epilogue, threads)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from primcache.ops import arguments
 from primcache.ops.fusion import FINITE, Epilogue, guard_odd_sum
-from primcache.ops.row_product import SERIAL_BELOW, RowProduct
+from primcache.ops.row_product import SERIAL_BELOW
 from primcache.runtime import native
 from primcache.runtime.errors import Unsupported
 from primcache.runtime.layout import Dims, Meta, channels_last_order, coalesce
@@ -120,7 +120,6 @@ class Direct(NamedTuple):
 
     @property
     def inner(self) -> int:
-        """The channels that each output sums over."""
         return self.filter.weight_shape[1]
 
     def add_steps(self, program: Program, source: Place, result: Place, residual: Place) -> None:
@@ -153,8 +152,24 @@ class Direct(NamedTuple):
             program.run(eltwise, result, result)
 
 
+class Core(Protocol):
+    """The steps from a channels-last input to a channels-last result."""
+
+    @property
+    def epilogue(self) -> Epilogue: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def inner(self) -> int:
+        """The channels that each output sums over."""
+
+    def add_steps(
+        self, program: Program, source: Place, result: Place, residual: Place
+    ) -> None: ...
+
+
 class Convolution(NamedTuple):
-    core: Direct | RowProduct
+    core: Core
     source: Meta
     result: Meta
     """Both are batch by channels by positions, and dense with the channels first or last."""

@@ -24,6 +24,8 @@ class Packed(NamedTuple):
 
     values: Meta
     finite: bool
+    of_model: bool = False
+    """Whether it is a model's, whose layers are not held to the operators' own bounds."""
 
 
 Operand = Meta | Number | Packed | None

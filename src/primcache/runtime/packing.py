@@ -25,11 +25,11 @@ class PackedWeight:
     It takes oneDNN's layout at its first use, carries no gradient, and pickles as plain values.
     """
 
-    def __init__(self, read: Callable[[], Tensor], meta: Meta) -> None:
+    def __init__(self, read: Callable[[], Tensor], meta: Meta, of_model: bool = False) -> None:
         self._read = read
         self._meta = meta
         # A convolution skips its padding, where torch would multiply it by these values.
-        self._operand = Packed(meta, len(meta.shape) < 3 or _is_finite(read()))
+        self._operand = Packed(meta, len(meta.shape) < 3 or _is_finite(read()), of_model)
         self._layouts: dict[int, tuple[Problem, Tensor]] = {}
         self._casts: dict[torch.dtype, PackedWeight] = {}
 

@@ -78,7 +78,7 @@ _ONCE = Grid()
 
 
 class Step(NamedTuple):
-    action: Literal["run", "copy", "zero", "exclude", "mask", "add", "check_moments"]
+    action: Literal["run", "winograd", "copy", "zero", "exclude", "mask", "add", "check_moments"]
     source: Place = RESULT
     result: Place = RESULT
     weights: Place = RESULT
@@ -137,6 +137,12 @@ class Program:
     ) -> None:
         step = Step("run", source, result, weights, bias, residual, problem=problem, actual=actual)
         self.steps.append(step)
+
+    def winograd(self, convolution: Problem, product: Problem, *places: Place) -> None:
+        """Takes the places in the order of `run`. `product` multiplies one chunk of tiles."""
+        source, result, weights, bias, residual = places
+        step = Step("winograd", source, result, weights, bias, residual, product.source.shape[1])
+        self.steps.append(step._replace(problem=product, actual=convolution))
 
     def copy(self, source: Place, result: Place, count: int, grid: Grid = _ONCE) -> None:
         self.steps.append(Step("copy", source, result, extent=count, grid=grid))

@@ -29,14 +29,16 @@ def lower_attention(graph: Graph) -> None:
     for node in list(graph.nodes):
         if not calls(node, "scaled_dot_product_attention"):
             continue
-        options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None}
-        bound = nodes.bind(node, "query", "key", "value", **{**options, **plain})
+        bound = nodes.bind(node, "query", "key", "value", attn_mask=None, **plain, scale=None)
         if not bound or any(bound[name] != value for name, value in plain.items()):
             continue
         query, result = nodes.form(bound["query"]), nodes.form(node)
         # Only torch's flash kernel lays out the result like the query, as primcache does.
         if not (query and result and result.is_dense_in(query.order)):
             continue
+        mask = nodes.example(bound["attn_mask"])
+        if mask is not None and type(mask) is not type(nodes.example(node)):
+            continue  # a subclass, such as a causal bias, has its own kernel
         # Dynamo compiles a single query apart, so this graph would never see another length.
         if query.shape[-2] > 1:
             names = ("query", "key", "value", "attn_mask", "scale")

@@ -20,7 +20,7 @@ def gather_runs(graph: Graph) -> None:
     members: dict[Node, None] = {}
     for node in list(graph.nodes):
         reads = [source for source in node.all_input_nodes if source in members]
-        if _is_layer(node) or (reads and _is_view(node) and reads == [node.args[0]]):
+        if _is_layer(node) or (reads and node.args[:1] == tuple(reads) and _is_view(node)):
             members[node] = None
         elif reads or not nodes.is_pure(node):
             # Any other pure node stays where it is, and so comes to stand before the run.
@@ -35,14 +35,13 @@ def _is_layer(node: Node) -> bool:
     if layer.source is None:
         return True
     source = layer.source(*node.args, **node.kwargs)
-    members = (member for part in source[1:] for member in part if nodes.is_tensor(member))
-    return all(member.op == "placeholder" for member in members)
+    return all(node.op == "placeholder" for node in filter(nodes.is_tensor, source.members))
 
 
 def _is_view(node: Node) -> bool:
     if calls(node, *_SPLITS) or (calls(node, "getitem") and calls(node.args[0], *_SPLITS)):
         return True
-    if not calls(node, *_VIEWS) or not node.args or node.meta.get("changes_layout"):
+    if not calls(node, *_VIEWS) or node.meta.get("changes_layout"):
         return False
     view, base = nodes.example(node), nodes.example(node.args[0])
     shares = view.untyped_storage()._cdata == base.untyped_storage()._cdata

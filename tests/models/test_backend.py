@@ -185,3 +185,24 @@ def test_transformer_encoder(compile_model):
     input = torch.randn(5, 2, 16)
     with torch.no_grad(), in_onednn(2 * 4):
         assert_same(compile_model(model)(input), model(input))
+
+
+def pinned_by_a_check(x, number):
+    factor = x[2].item()
+    torch._check(factor == 2.0)
+    return x * factor
+
+
+@pytest.mark.parametrize(
+    ("function", "numbers"),
+    [
+        (lambda x, number: number**x if number == -1.0 else x, [-1.0]),
+        (lambda x, number: x / number if number == 0 else x, [0.0, -0.0]),
+        (lambda x, number: x * number if number == 3.0 else x, [3.0, 4.0]),
+        (pinned_by_a_check, [1.0]),
+    ],
+)
+def test_floats_that_dynamo_holds_to_one_value(compile_model, function, numbers):
+    compiled, input = compile_model(function), torch.arange(4.0)
+    for number in numbers:
+        torch.testing.assert_close(compiled(input, number), function(input, number), equal_nan=True)

@@ -93,3 +93,10 @@ def test_torch_takes_the_lengths_at_which_it_wins(queries, keys):
 def test_a_mask_of_the_wrong_shape_raises_as_in_eager():
     with pytest.raises(RuntimeError, match="size"):
         attention(*torch.randn(3, 1, 2, 9, 8), torch.ones(5, 9).bool(), None)
+
+
+def test_a_query_whose_rows_overlap():
+    query, (key, value) = torch.randn(2, 3, 11).unfold(-1, 8, 1), torch.randn(2, 2, 3, 9, 8)
+    with in_onednn(), poisoned_results():
+        actual = attention(query, key, value, None, None)
+    assert_attention(actual, query.contiguous(), key, value, None, None)

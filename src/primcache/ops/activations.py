@@ -18,9 +18,9 @@ from primcache.ops.unary import (
     inplace_function,
     unary,
 )
-from primcache.runtime.dispatch import call, call_unary
 from primcache.runtime.operator import Operator
 from primcache.runtime.program import Algorithm, Guard
+from primcache.runtime.shortcut import call
 
 _aten = torch.ops.aten
 _nn = torch._C._nn
@@ -32,7 +32,7 @@ _FINITE = Guard(-LARGEST, LARGEST)
 
 def _clip(low: float, high: float) -> Eltwise:
     require(is_real(low) and is_real(high) and low <= high, "bounds that float32 can't order")
-    return Eltwise(Algorithm("eltwise_clip", canonical(low), canonical(high)), _NO_NAN, "in place")
+    return Eltwise(Algorithm("eltwise_clip", canonical(low), canonical(high)), _NO_NAN, "always")
 
 
 def _leaky_relu(slope: float) -> Eltwise:
@@ -87,8 +87,8 @@ def _mish_backward(gradient: Tensor, input: Tensor) -> Tensor:
 
 RELU = unary(
     "relu",
-    Eltwise(Algorithm("eltwise_relu"), _NO_NAN, "in place"),
-    F.relu,
+    Eltwise(Algorithm("eltwise_relu"), _NO_NAN, "always"),
+    torch.relu,
     lambda gradient, result: _aten.threshold_backward(gradient, result, 0),
     reads="result",
     into=lambda input, out: torch.clamp_min(input, 0, out=out),
@@ -230,7 +230,7 @@ def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
 
 def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.gelu`` through oneDNN."""
-    return call_unary(GELU, input, (approximate,), out)
+    return call(GELU, (input,), (approximate,), out)
 
 
 def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
@@ -243,7 +243,7 @@ def softplus(
 ) -> Tensor:
     """``torch.nn.functional.softplus`` through oneDNN."""
     parameters = scalar("beta", beta), scalar("threshold", threshold)
-    return call_unary(SOFTPLUS, input, parameters, out)
+    return call(SOFTPLUS, (input,), parameters, out)
 
 
 def softplus_(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

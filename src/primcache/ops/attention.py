@@ -153,7 +153,9 @@ def _lower(
         require(mask.dtype in (torch.bool, torch.float32), "the mask has another dtype")
         mask = Meta(shape, mask.strides_in(shape), mask.dtype)
     assert mask is None or isinstance(mask, Meta)
-    result = Meta.dense(query.shape, query.dtype, query.order)
+    # A query whose rows overlap may not have its features last in its own order.
+    order = (*(dim for dim in query.order if dim != 3), 3)
+    result = Meta.dense(query.shape, query.dtype, order)
     work = _Attention(query, key, value, mask, result, float(scale), threads)
     return Lowering(result, work, family=(query.shape[1], query.shape[3]))
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from primcache.ops import arguments, broadcasting
 from primcache.ops.arguments import require
 from primcache.ops.broadcasting import Arithmetic
-from primcache.runtime.dispatch import call
 from primcache.runtime.layout import Meta
 from primcache.runtime.operator import Gradient, Lowering, Number, Operand, Operator, Saved
 from primcache.runtime.program import Guard
+from primcache.runtime.shortcut import call
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
@@ -56,7 +56,7 @@ def _lower_extreme(algorithm: str, threads: int, first: Operand, second: Operand
     require(isinstance(first, Meta) and isinstance(second, Meta), "an operand is no tensor")
     # The min and max instructions drop a NaN, but raise the invalid flag.
     guards = (Guard(flagged=True), Guard(flagged=True))
-    extreme = Arithmetic(algorithm, commutes=True, guards=guards, slower_in_place=True)
+    extreme = Arithmetic(algorithm, commutes=True, guards=guards, slower=True)
     return broadcasting.lower(threads, first, second, extreme)
 
 

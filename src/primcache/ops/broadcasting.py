@@ -26,7 +26,7 @@ class Arithmetic(NamedTuple):
     promotes_integers: bool = False
     widens_scalar: bool = False
     """Whether torch reads a one-element second operand in float32 when the result is narrower."""
-    slower_in_place: bool = False
+    slower: bool = False
 
 
 class _Binary(NamedTuple):
@@ -120,8 +120,7 @@ def lower(threads: int, first: Operand, second: Operand, arithmetic: Arithmetic)
         tuple(stages[::-1] if swapped else stages),
         overwrites=None if stages[0] else int(swapped),
         family=tuple(map(bool, steps)),
-        slower=any(stages) or not is_simple or arithmetic.scale != 1,
-        slower_in_place=arithmetic.slower_in_place,
+        slower=any(stages) or not is_simple or arithmetic.scale != 1 or arithmetic.slower,
     )
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from primcache.ops import arguments
 from primcache.ops.arguments import LARGEST, integer, require
 from primcache.runtime import library, native
-from primcache.runtime.dispatch import call, call_unary
 from primcache.runtime.layout import Meta
 from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Saved
 from primcache.runtime.program import RESULT, Algorithm, Guard, Problem, Program
+from primcache.runtime.shortcut import call
 
 # For a row with NaN or +inf, oneDNN gives one NaN and zeros, where torch gives all NaN.
 _GUARD = Guard(high=LARGEST, flagged=True)
@@ -99,9 +99,7 @@ def softmax(
     input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """``torch.softmax``, over the last dimension by default. `dtype` casts the input first."""
-    return call_unary(
-        SOFTMAX, input, (dim if type(dim) is int else integer("dim", dim), dtype), out
-    )
+    return call(SOFTMAX, (input,), (dim if type(dim) is int else integer("dim", dim), dtype), out)
 
 
 def softmax_(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
@@ -113,7 +111,7 @@ def log_softmax(
     input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """``torch.log_softmax``, over the last dimension by default. `dtype` casts the input first."""
-    return call_unary(LOG_SOFTMAX, input, (integer("dim", dim), dtype), out)
+    return call(LOG_SOFTMAX, (input,), (integer("dim", dim), dtype), out)
 
 
 def log_softmax_(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:

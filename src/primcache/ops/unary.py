@@ -10,11 +10,11 @@ from torch import Tensor
 
 from primcache.ops import arguments
 from primcache.runtime import library
-from primcache.runtime.dispatch import call, call_unary
 from primcache.runtime.errors import Unsupported
 from primcache.runtime.layout import Meta, elementwise_result
 from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Saved
 from primcache.runtime.program import RESULT, Algorithm, Guard, Problem, Program
+from primcache.runtime.shortcut import call
 
 SERIAL_BELOW = 8192
 
@@ -119,7 +119,7 @@ def call_activation(
 ) -> Tensor:
     """The call of an activation that has both ``inplace=`` and ``out=``."""
     if not inplace:
-        return call_unary(op, input, parameters, out)
+        return call(op, (input,), parameters, out)
     if out is not None and out is not input:
         raise ValueError(f"{op.name}: expected either inplace=True or out=, got both")
     return call(op, (input,), parameters, input, True)
@@ -141,7 +141,7 @@ class InplaceFunction(Protocol):
 
 def function(op: Operator) -> Function:
     def public(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return call_unary(op, input, (), out)
+        return call(op, (input,), (), out)
 
     return arguments.published(public, op.name, f"``torch.{op.name}`` through oneDNN.")
 
@@ -150,7 +150,7 @@ def function_with_inplace(op: Operator) -> FunctionWithInplace:
     def public(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
         if inplace:
             return call_activation(op, input, (), inplace, out)
-        return call_unary(op, input, (), out)
+        return call(op, (input,), (), out)
 
     doc = f"``torch.nn.functional.{op.name}`` through oneDNN."
     return arguments.published(public, op.name, doc)

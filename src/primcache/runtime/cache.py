@@ -73,6 +73,16 @@ class PlanCache:
             family.calls_since_new += 1
             return entry.hit
 
+    def spare_in_place(self, key: str, config: Settings) -> Resolution | None:
+        """Counts the bypass of an in-place call, if it is one and its plan is at hand."""
+        with self.lock:
+            spare = self._spares.get(key)
+            if spare is None or config.bypass_inplace == "never":
+                return None
+            self._spares.move_to_end(key)
+            self._bypasses["inplace"] += 1
+            return spare
+
     def resolve(self, recipe: Recipe, in_place: bool, config: Settings) -> Resolution:
         """Finds or builds a call's plan, and counts the outcome. Raises `Unsupported`."""
         bypass = None
@@ -90,10 +100,7 @@ class PlanCache:
                     bypass = "dynamic"
             if bypass and (spare := self._spares.get(key)):
                 self._spares.move_to_end(key)
-                if bypass != "inplace":
-                    return self._bypass(recipe, spare.plan, bypass, 0.0)
-                self._bypasses[bypass] += 1
-                return spare
+                return self._bypass(recipe, spare.plan, bypass, 0.0)
         return self._build(recipe, bypass)
 
     def _build(self, recipe: Recipe, bypass: str | None) -> Resolution:

@@ -21,7 +21,7 @@ from torch.utils._device import DeviceContext
 
 from primcache.runtime import autograd, recipe, settings
 from primcache.runtime import control as control  # registers the fork handlers
-from primcache.runtime.execution import execute, execute_bare
+from primcache.runtime.execution import execute
 from primcache.runtime.fallback import SLOWER, fall_back
 from primcache.runtime.operator import Operator
 from primcache.runtime.packing import PackedWeight
@@ -31,7 +31,7 @@ from primcache.runtime.tracing import trace
 _recipes = recipe.known
 _INT64 = range(-(2**63), 2**63)
 # A view of a storage without memory has its offset for an address, and no storage is this large.
-_SURELY_MEMORY = 2**42
+SURELY_MEMORY = 2**42
 
 
 def call(
@@ -56,7 +56,7 @@ def call(
         return _indirect(op, operands, attributes, out, inplace)
 
     threads = get_num_threads()
-    signature: tuple[Any, ...] = (op, attributes, threads)
+    signature: tuple[Any, ...] = (op, attributes, threads, inplace)
     addresses = []
     number = 0.0
     requires_grad = False
@@ -65,12 +65,11 @@ def call(
             # Asking for a writable pointer moves copy-on-write storage, so it must come first.
             if type(out) is Tensor or type(out) is Parameter:
                 out.data_ptr()
-            signature += (True,)
         elif out is not None:
             kind = type(out)
             if (kind is not Tensor and kind is not Parameter) or not out.is_cpu or out.is_neg():
                 raise TypeError
-            if out.data_ptr() < _SURELY_MEMORY and _has_no_memory(out):
+            if out.data_ptr() < SURELY_MEMORY and _has_no_memory(out):
                 raise TypeError
             requires_grad = out.requires_grad
             signature += (out.shape, out.stride(), out.dtype, False)
@@ -80,7 +79,7 @@ def call(
                 address = operand.const_data_ptr()
                 if not operand.is_cpu or operand.is_neg():
                     raise TypeError
-                if address < _SURELY_MEMORY and _has_no_memory(operand):
+                if address < SURELY_MEMORY and _has_no_memory(operand):
                     raise TypeError
                 if operand.requires_grad:
                     requires_grad = True
@@ -111,42 +110,10 @@ def call(
         return _differentiable(found, operands, attributes, addresses, number, out, inplace)
     if profiler._is_profiler_enabled:
         return _profiled(found, operands, attributes, addresses, number, out, inplace)
-    if out is None and found.is_bare:
-        return execute_bare(found, operands, attributes, addresses, number)
     return execute(found, operands, attributes, addresses, number, out, inplace)
 
 
 _INDIRECT = Recipe.__new__(Recipe)
-
-
-def call_unary(
-    op: Operator, input: Tensor, attributes: tuple[Any, ...], out: Tensor | None
-) -> Tensor:
-    """`call` for one operand, with a short cut for a known call that has nothing unusual."""
-    if not (
-        is_dynamo_compiling()
-        or out is not None
-        or type(input) is not Tensor
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-        or profiler._is_profiler_enabled
-        or input.requires_grad
-        or not input.is_cpu
-        or input.is_neg()
-    ):
-        try:
-            address = input.const_data_ptr()  # type: ignore[attr-defined]
-            found = _recipes[
-                op, attributes, get_num_threads(), input.shape, input.stride(), input.dtype
-            ]
-        except (KeyError, TypeError, RuntimeError):
-            pass
-        else:
-            if found.is_bare and address >= _SURELY_MEMORY:
-                return execute_bare(found, (input,), attributes, [address], 0.0)
-    return call(op, (input,), attributes, out)
 
 
 def is_direct(tensors: Sequence[Tensor]) -> bool:

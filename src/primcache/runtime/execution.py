@@ -22,8 +22,7 @@ from primcache.runtime.recipe import Recipe
 from primcache.runtime.repair import repair
 
 _local_override = settings.local.get
-_hit, _resolve = plans.hit, plans.resolve
-_ITSELF: tuple[list[int], list[int]] = [0], []
+_resolve = plans.resolve
 _run = native.run
 
 
@@ -49,10 +48,7 @@ def execute(
     if out is not None:
         if recipe.out_is_valid:
             destination.check_writable(op, out)
-            if inplace and len(recipe.spans) == 1:
-                same, others = _ITSELF
-            else:
-                same, others = _overlaps(recipe, addresses, out.data_ptr())
+            same, others = _overlaps(recipe, addresses, out.data_ptr())
             overlaps = bool(same or others)
             if same and recipe.lowering.slower_in_place and config.routes_to_torch:
                 refusal = refusal or SLOWER
@@ -62,15 +58,11 @@ def execute(
                 note(op, operands, attributes, refusal, start)
                 return out
             # A repair reads the operands again, so only a kernel's own in-place form may overwrite.
-            if not others and recipe.kernel_fits_out and (not same or same == recipe.overwritable):
+            overwrites = recipe.lowering.overwrites
+            if not others and recipe.kernel_fits_out and (not same or same == [overwrites]):
                 target = out
         elif not refusal:
             destination.check(op, out, recipe.result.empty(), inplace)
-    elif refusal is SLOWER:
-        start = perf_counter()
-        result = op.reference(*operands, *attributes)
-        note(op, operands, attributes, refusal, start)
-        return result
     if refusal:
         return fall_back(op, operands, attributes, out, inplace, refusal)
 
@@ -84,14 +76,9 @@ def execute(
         return fall_back(op, operands, attributes, out, inplace, recipe.refusal)
 
     result = allocate(*recipe.written) if target is None else target
-    if status := _run(resolution.plan.handle, addresses, result.data_ptr(), number):
-        if status == native.SPECIAL_UNTOUCHED:
-            result = recipe.result.empty()
-            status = _run(resolution.plan.handle, addresses, result.data_ptr(), number)
-        if status == native.SPECIAL:
-            repair(op, operands, attributes, result)
-        elif status:
-            raise native.error_for(status)
+    plan = resolution.plan
+    if status := _run(plan.handle, addresses, result.data_ptr(), number):
+        result = settle(status, recipe, plan, operands, attributes, addresses, number, result)
 
     if result is out:
         _increment_version((out,))
@@ -106,28 +93,25 @@ def execute(
     return result
 
 
-def execute_bare(
+def settle(
+    status: int,
     recipe: Recipe,
+    plan: native.Plan,
     operands: Sequence[Any],
     attributes: tuple[Any, ...],
     addresses: list[int],
     number: float,
+    result: Tensor,
 ) -> Tensor:
-    """`execute` for a bare recipe and no destination. It does less where no one is listening."""
-    config = settings.process
-    if _local_override() is None and not (config.always_bypasses or observers.listening):
-        if recipe.slower and config.routes_to_torch:
-            result = recipe.op.reference(*operands, *attributes)
-            plans.count_fallback("slower")
-            return result
-        if hit := _hit(recipe.key):
-            result = allocate(*recipe.written)
-            if status := _run(hit.plan.handle, addresses, result.data_ptr(), number):
-                if status != native.SPECIAL:
-                    raise native.error_for(status)
-                repair(recipe.op, operands, attributes, result)
-            return result
-    return execute(recipe, operands, attributes, addresses, number, None, False)
+    """The right result of a run that didn't simply succeed. In place, that is a new tensor."""
+    if status == native.SPECIAL_UNTOUCHED:
+        result = recipe.result.empty()
+        status = _run(plan.handle, addresses, result.data_ptr(), number)
+    if status == native.SPECIAL:
+        repair(recipe.op, operands, attributes, result)
+    elif status:
+        raise native.error_for(status)
+    return result
 
 
 def _overlaps(recipe: Recipe, addresses: list[int], begin: int) -> tuple[list[int], list[int]]:

@@ -47,7 +47,6 @@ class Recipe:
         "out_fits",
         "out_is_valid",
         "out_span",
-        "overwritable",
         "refusal",
         "result",
         "slower",
@@ -103,7 +102,6 @@ class Recipe:
         self.kernel_fits_out = self.out_fits and not self.lowering.computed
         has_dtype = self.out.dtype == self.result.dtype
         self.torch_fits_out = self.out_fits if self.op.family == "softmax" else has_dtype
-        self.overwritable = [self.lowering.overwrites]
         self.out_span = self.out.span
         self.spans = [
             (index, operand.span, operand.matches(self.out))

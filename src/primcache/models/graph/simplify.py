@@ -39,7 +39,10 @@ def drop_float_inputs(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if calls(node, "item") and node.args[0].op == "placeholder":
             source, value = node.args[0], nodes.example(node)
-            if isinstance(value, torch.SymFloat) and value.node.expr.is_number:
+            is_fixed = isinstance(value, torch.SymFloat) and value.node.expr.is_number
+            # Without a hint there is no guard. A guard takes both zeros for one, and FX would
+            # print a negative base as -1.0 ** n.
+            if is_fixed and (nodes.hint(value) or 0) > 0:
                 node.replace_all_uses_with(nodes.hint(value))
             nodes.erase_unused(node, source)
         elif calls(node, "truediv", "_sym_sqrt") and not nodes.is_tensor(node):

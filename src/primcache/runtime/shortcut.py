@@ -1,0 +1,116 @@
+"""A short cut for softmax, activation and elementwise calls, some of which take only microseconds.
+
+It decides nothing anew. It repeats a call whose recipe and plan are known, on plain tensors that
+overlap in no surprising way, while nothing watches. Every other call goes to `dispatch.call`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, get_num_threads, is_inference_mode_enabled
+from torch._C import (
+    _increment_version,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
+
+from primcache.runtime import dispatch, native, observers, recipe, settings
+from primcache.runtime.cache import plans
+from primcache.runtime.dispatch import SURELY_MEMORY
+from primcache.runtime.execution import settle
+from primcache.runtime.layout import allocate
+from primcache.runtime.operator import Operator
+
+_recipes, _local_override = recipe.known, settings.local.get
+_hit, _spare, _count_fallback = plans.hit, plans.spare_in_place, plans.count_fallback
+_run = native.run
+
+
+def call(
+    op: Operator,
+    operands: tuple[Any, ...],
+    attributes: tuple[Any, ...],
+    out: Tensor | None,
+    inplace: bool = False,
+) -> Tensor:
+    """`dispatch.call`, for an operator of one operand or two."""
+    input: Any = operands[0]
+    if (
+        is_dynamo_compiling()
+        or type(input) is not Tensor
+        or (out is not None and not inplace)
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+        or observers.listening
+        or input.requires_grad
+        or not input.is_cpu
+        or input.is_neg()
+    ):
+        return dispatch.call(op, operands, attributes, out, inplace)
+    number, found = 0.0, None
+    try:
+        first = second = input.data_ptr() if inplace else input.const_data_ptr()  # type: ignore[attr-defined]
+        signature: tuple[Any, ...]
+        signature = (
+            op,
+            attributes,
+            get_num_threads(),
+            inplace,
+            input.shape,
+            input.stride(),
+            input.dtype,
+        )
+        if len(operands) == 1:
+            found = _recipes[signature]
+        elif type(other := operands[1]) is Tensor:
+            if other.is_cpu and not (other.requires_grad or other.is_neg()):
+                second = other.const_data_ptr()  # type: ignore[attr-defined]
+                signature += (other.shape, other.stride(), other.dtype)
+                found = _recipes[signature]
+        elif type(other) is float or (type(other) is int and abs(other) < 2**63):
+            signature += (type(other),)
+            number, found = other, _recipes[signature]
+    except (KeyError, TypeError, RuntimeError):
+        pass
+    if found is None or first < SURELY_MEMORY or second < SURELY_MEMORY:
+        return dispatch.call(op, operands, attributes, out, inplace)
+
+    override = _local_override()
+    config = settings.process if override is None else override.settings()
+    resolution = None
+    if not inplace:
+        if found.slower and config.routes_to_torch:
+            result = op.reference(*operands, *attributes)
+            _count_fallback("slower")
+            return result
+        if found.is_bare and not config.always_bypasses and (resolution := _hit(found.key)):
+            result = allocate(*found.written)
+    elif (
+        found.out_is_valid
+        and (len(found.spans) == 1 or not -found.spans[1][1] < second - first < found.out_span)
+        and (not input.is_inference() or is_inference_mode_enabled())
+    ):
+        if (found.slower or found.lowering.slower_in_place) and config.routes_to_torch:
+            if op.into and found.torch_fits_out and not found.refusal:
+                op.into(*operands, *attributes, out=input)
+                _count_fallback("slower")
+                return input
+        elif found.is_bare and found.kernel_fits_out and found.lowering.overwrites == 0:
+            resolution, result = _spare(found.key, config), input
+    if resolution is None:
+        return dispatch.call(op, operands, attributes, out, inplace)
+
+    plan, addresses = resolution.plan, [first, second]
+    if status := _run(plan.handle, addresses, first if inplace else result.data_ptr(), number):
+        result = settle(status, found, plan, operands, attributes, addresses, number, result)
+        return input.copy_(result) if inplace else result
+    if inplace:
+        _increment_version((input,))
+    return result

@@ -1,0 +1,101 @@
+"""The short cut, which calls take only while nothing records them, agrees with the whole path."""
+
+import math
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.comparison import assert_same_bits
+
+import primcache
+from primcache.ops.table import OPERATORS
+from primcache.runtime import dispatch
+from primcache.testing.strategies import overlapping_views, shapes
+
+POINTWISE = [name for name, op in OPERATORS.items() if op.family not in ("dense", "norm")]
+settings = st.fixed_dictionaries(
+    {
+        "route": st.sampled_from(["fastest", "onednn"]),
+        "bypass_inplace": st.sampled_from(["calls", "calls", "ops", "never"]),
+        "bypass_dynamic": st.sampled_from(["auto", "auto", "always"]),
+    }
+)
+
+
+def second_call(function, views, other, recorded):
+    """What a repeated call gives, leaves in the buffer, and counts."""
+    primcache.clear()
+    for _ in range(2):
+        buffer = views.buffer.clone()
+        first, second = (
+            buffer.as_strided(view.shape, view.stride(), view.storage_offset())
+            for view in views.views
+        )
+        rest = {"none": (), "view": (second,), "apart": (second.clone(),), "number": (2.5,)}[other]
+        before = primcache.stats()
+        with primcache.record() if recorded else nullcontext():
+            result = function(first, *rest)
+    counted = primcache.stats() - before
+    facts = result is first, result.stride(), first._version > 0
+    return (
+        result,
+        buffer,
+        (facts, counted.hits, counted.misses, counted.bypasses, counted.fallbacks),
+    )
+
+
+@pytest.mark.parametrize("name", POINTWISE)
+@given(st.data(), overlapping_views(shapes(max_rank=3), special=True), st.booleans(), settings)
+def test_gives_the_bits_and_the_outcome_of_the_whole_path(name, data, views, inplace, changes):
+    others = ["view", "apart", *["number"] * (name not in ("maximum", "minimum"))]
+    other = data.draw(st.sampled_from(others)) if len(OPERATORS[name].operands) == 2 else "none"
+    function = getattr(primcache, name + "_" * inplace)
+    with primcache.override(**changes):
+        short, whole = (second_call(function, views, other, recorded) for recorded in (False, True))
+    assert_same_bits(short[0], whole[0])
+    assert_same_bits(short[1], whole[1])
+    assert short[2] == whole[2]
+
+
+@pytest.mark.parametrize("route", ["fastest", "onednn"])
+@pytest.mark.parametrize(
+    "name", ["softmax", "softmax_", "relu", "relu_", "add", "add_", "maximum_"]
+)
+def test_a_repeated_call_takes_it(name, route, monkeypatch):
+    operands = [torch.randn(4, 9) for _ in OPERATORS[name.rstrip("_")].operands]
+    with primcache.override(route=route):
+        getattr(primcache, name)(*operands)
+        monkeypatch.delattr(dispatch, "call")
+        operands[0][1, 2] = math.nan
+        assert getattr(primcache, name)(*operands)[1, 2].isnan()
+
+
+def test_a_known_call_still_refuses_what_it_must():
+    def write(tensor):
+        with primcache.override(strict=True):
+            return primcache.exp_(tensor)
+
+    write(torch.zeros(3))
+    with torch.inference_mode():
+        frozen = torch.zeros(3)
+    for tensor in (frozen, torch.zeros(3, requires_grad=True)):
+        with pytest.raises(primcache.InplaceError):
+            write(tensor)
+        assert not tensor.any()
+    freed = torch.zeros(3)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="0 bytes"):
+        write(freed)
+    original = torch.zeros(3)
+    assert write(original._lazy_clone()).eq(1).all()
+    assert not original.any()
+
+
+def test_a_known_call_still_sees_gradients_and_the_negative_bit():
+    ones = torch.ones(3)
+    primcache.mul(ones, ones)
+    assert primcache.mul(ones, ones._neg_view()).eq(-1).all()
+    assert primcache.mul(ones._neg_view(), ones).eq(-1).all()
+    assert primcache.mul(ones, torch.ones(3, requires_grad=True)).requires_grad

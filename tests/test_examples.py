@@ -32,8 +32,21 @@ def test_demo_explains_each_miss_and_bypass(capsys):
         assert expected in printed
 
 
-def test_readme_examples_run_in_onednn():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    before = primcache.stats()
-    exec("\n".join(blocks), {})
-    assert onednn_calls(primcache.stats() - before) > 0
+def python_blocks(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def test_the_readmes_example_runs_in_onednn_and_prints_what_it_says(capsys):
+    source, before = python_blocks("README.md"), primcache.stats()
+    exec(source, {})
+    assert onednn_calls(primcache.stats() - before) == 9
+    printed = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
+    assert printed == re.findall(r"^# (.*)", source, re.MULTILINE)
+
+
+def test_the_testing_pages_tests_pass(tmp_path):
+    (tmp_path / "page.py").write_text(python_blocks("docs/testing.md"))
+    before, names = primcache.stats(), runpy.run_path(str(tmp_path / "page.py"))
+    names["test_add_in_place"]()
+    names["test_a_warm_cache_has_no_misses"]()
+    assert onednn_calls(primcache.stats() - before) > 2

@@ -3,12 +3,19 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("brief", max_examples=8, derandomize=True, **_COMMON)
 settings.register_profile("quick", max_examples=40, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=2000, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# Hypothesis also draws literals from whichever of our modules a worker has imported so far, which
+# would give a seeded test other examples in each run.
+if settings().derandomize:
+    _NO_CONSTANTS = providers.Constants()
+    providers._get_local_constants = lambda: _NO_CONSTANTS
 
 _DEFAULTS = {
     "capacity": 1024,

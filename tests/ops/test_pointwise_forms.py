@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support.comparison import assert_same_bits, bits, bytes_around
+from support.comparison import assert_matches, assert_same_bits, bits, bytes_around
 from support.pointwise import (
     BINARY,
     DTYPES,
@@ -138,3 +138,19 @@ def test_cache_state_and_bypass_settings_never_change_a_bit(name, data, route):
     disabled = results()
     primcache.configure(capacity=1024)
     assert_same_bits(disabled, cold)
+
+
+@pytest.mark.parametrize("route", ["fastest", "onednn"])
+def test_out_may_be_an_operand_with_other_strides_on_a_dimension_of_one(route):
+    out, other = torch.randn(1, 2, 7), torch.randn(1, 2, 7)
+    expected = torch.minimum(out, other)
+    with primcache.override(route=route):
+        primcache.minimum(out.as_strided((1, 2, 7), (0, 7, 1)), other, out=out)
+    assert torch.equal(out, expected)
+
+
+def test_alpha_is_not_rounded_to_16_bits():
+    input, other = torch.tensor([-5.09375] * 40).bfloat16(), torch.tensor(20.0).bfloat16()
+    with primcache.override(route="onednn"):
+        actual = primcache.add(input, other, alpha=0.3)
+    assert_matches(actual, input.add(other, alpha=0.3), input.double() + 6)

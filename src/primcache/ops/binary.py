@@ -37,8 +37,8 @@ def _lower_sum(
         return broadcasting.lower(threads, first, second, plain)
     result = broadcasting.result_of(first, second, promotes_integers=False)
     require(abs(alpha) <= torch.finfo(result.dtype).max, "alpha overflows the dtype")
-    # torch rounds alpha to the result's dtype.
-    scale = arguments.canonical(torch.tensor(alpha, dtype=result.dtype, device="cpu").item())
+    # In 16 bits, torch's vector and scalar loops round differently, so float64 is the one to match.
+    scale = arguments.canonical(torch.tensor(alpha, dtype=torch.float32, device="cpu").item())
     bound = _LARGEST_SCALED / max(abs(scale), 1e-30)
     scaled = Arithmetic(algorithm, scale=scale, guards=(None, Guard(-bound, bound)))
     return broadcasting.lower(threads, first, second, scaled)

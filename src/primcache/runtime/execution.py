@@ -54,7 +54,9 @@ def execute(
                 refusal = refusal or SLOWER
             if refusal and op.into and recipe.torch_fits_out and not (others or config.strict):
                 start = perf_counter()
-                op.into(*operands, *attributes, out=out)
+                # torch takes another stride on a dimension of size 1 for a partial overlap.
+                given = (out if index in same else each for index, each in enumerate(operands))
+                op.into(*given, *attributes, out=out)
                 note(op, operands, attributes, refusal, start)
                 return out
             # A repair reads the operands again, so only a kernel's own in-place form may overwrite.

@@ -75,7 +75,8 @@ def call(
                 signature += (other.shape, other.stride(), other.dtype)
                 found = _recipes[signature]
         elif type(other) is float or (type(other) is int and abs(other) < 2**63):
-            signature += (type(other),)
+            kind: Any = type(other)
+            signature += (kind,)
             number, found = other, _recipes[signature]
     except (KeyError, TypeError, RuntimeError):
         pass

@@ -58,7 +58,8 @@ def test_any_convolution(rank, packed, data, activation):
     (input, weight, bias), options = data.draw(convolutions(rank))
     given = weight_for(packed, weight)
     weight = given.unpack() if packed else weight
-    shape = tuple(by_torch(name, input.double(), weight.double(), **options).shape)
+    reads = by_torch(name, input.double() * 0 + 1, weight.double() * 0 + 1, **options)
+    shape = tuple(reads.shape)
     residual = st.none() | tensors(st.just(shape) | broadcastable_to(shape), input.dtype)
     options |= {"activation": activation, "residual": data.draw(residual)}
     with primcache.record() as recording, poisoned_results():
@@ -69,7 +70,9 @@ def test_any_convolution(rank, packed, data, activation):
         assert_matches(result, by_torch(name, input, weight, bias, **options))
     else:
         assert "ref" not in event.impl
-        assert_product(result, name, input, weight, bias, length=weight[0].numel(), **options)
+        # Where every window lies in the padding, eager can crash, so only float64 has a say.
+        options |= {"length": weight[0].numel(), "check_format": bool(reads.any())}
+        assert_product(result, name, input, weight, bias, **options)
 
 
 @pytest.mark.parametrize("packed", [False, True])

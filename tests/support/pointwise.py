@@ -106,7 +106,9 @@ def calls(draw, name, dtypes=FLOATS, min_side=1, writable=False):
         shapes = st.just(shape) | strategies.broadcastable_to(shape)
         other = strategies.tensors(shapes, st.just(dtype) | dtypes, special=True)
         takes_numbers = name not in ("maximum", "minimum")
-        operands.append(draw(NUMBERS if takes_numbers and not draw(st.integers(0, 3)) else other))
+        # torch subtracts no booleans. The calls that it refuses come from other dtypes.
+        numbers = NUMBERS.filter(lambda number: name != "sub" or not isinstance(number, bool))
+        operands.append(draw(numbers if takes_numbers and not draw(st.integers(0, 3)) else other))
         if not writable and draw(st.booleans()):
             operands.reverse()
         if not writable and isinstance(operands[0], torch.Tensor) and not draw(st.integers(0, 3)):

@@ -17,6 +17,8 @@ from primcache.models import layers, registry
 from primcache.runtime import library
 
 sizes = st.integers(3, 9) | st.sampled_from([14, 27])
+# A direct convolution with more padding has only a reference kernel on older processors.
+paddings = st.integers(0, 3 if library.has_avx512() else 1)
 
 
 def convolve(input, weight, bias, padding, residual=None, activation=None):
@@ -32,7 +34,7 @@ def convolve(input, weight, bias, padding, residual=None, activation=None):
 @given(
     st.tuples(st.integers(1, 3), st.sampled_from([64, 80, 256]), sizes, sizes),
     st.sampled_from([64, 128, 192, 256]),
-    st.tuples(st.integers(0, 3), st.integers(0, 3)),
+    st.tuples(paddings, paddings),
     st.tuples(*[st.booleans()] * 4),
 )
 def test_any_convolution_is_within_the_bound(shape, outputs, padding, options):

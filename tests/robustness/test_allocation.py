@@ -50,14 +50,16 @@ def test_no_memory_for_the_scratch_block_that_a_thread_keeps():
     weight = torch.randn(1, 256, 3, 3) / 50
     expected = [torch.conv2d(image, weight) for image in (small, large)]
     primcache.conv2d(small, weight)
-    with ThreadPoolExecutor(1) as pool:  # builds the plan, and leaves this thread's block small
+    # The other thread builds the plan, and lives on, so that its own block isn't freed meanwhile.
+    with ThreadPoolExecutor(1) as pool:
         pool.submit(primcache.conv2d, large, weight).result()
-    with pytest.raises(MemoryError, match="out of memory"), room_for(8 * MIB):
-        primcache.conv2d(large, weight)
+        with pytest.raises(MemoryError, match="out of memory"), room_for(8 * MIB):
+            primcache.conv2d(large, weight)
     for image, answer in zip((small, large), expected):
         torch.testing.assert_close(primcache.conv2d(image, weight), answer, rtol=1e-4, atol=1e-4)
     """
-    run_python(PRELUDE + program)
+    # Otherwise malloc would find the room among freed blocks, or in the other thread's arena.
+    run_python(PRELUDE + program, MALLOC_ARENA_MAX="1", MALLOC_MMAP_THRESHOLD_="131072")
 
 
 def test_no_memory_for_a_kernel():

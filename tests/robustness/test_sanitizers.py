@@ -35,6 +35,7 @@ EVICT_AND_LOOK_FOR_LEAKS = """
             native.ffi.gc(plan.handle, None)
         del plan
     primcache.configure(capacity=0, onednn_capacity=0)
+    native._layouts.clear()  # bounded, but the sanitizer can't see what Python's own heap holds
     gc.collect()
     assert not live_plans()
     ctypes.CDLL(None).__lsan_do_recoverable_leak_check()

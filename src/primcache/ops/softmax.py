@@ -63,7 +63,7 @@ def _lower(algorithm: str, threads: int, operand: Operand, dim: int, dtype: obje
             return Lowering(result, work, (stage,), computed=moved, family=dim, slower=True)
         work = middle
     stage = arguments.stage_unless_matching(source, result)
-    slower = algorithm == "softmax_log" and library.has_avx512()
+    slower = algorithm == "softmax_log" and inner == 1 and library.has_avx512()
     return Lowering(result, work, (stage,), overwrites=None if stage else 0, slower=slower)
 
 

@@ -35,6 +35,14 @@ def _clip(low: float, high: float) -> Eltwise:
     return Eltwise(Algorithm("eltwise_clip", canonical(low), canonical(high)), _NO_NAN, "always")
 
 
+def _hardtanh_into(input: Tensor, low: float, high: float, out: Tensor) -> object:
+    if low > high:
+        return out.copy_(F.hardtanh(input, low, high))
+    return (
+        _nn.hardtanh_(input, low, high) if out is input else _nn.hardtanh(input, low, high, out=out)
+    )
+
+
 def _leaky_relu(slope: float) -> Eltwise:
     require(is_real(slope), "a slope that is no finite number")
     # A slope that is 0 in float32 makes it relu, where torch gives NaN for -inf.
@@ -91,14 +99,14 @@ RELU = unary(
     torch.relu,
     lambda gradient, result: _aten.threshold_backward(gradient, result, 0),
     reads="result",
-    into=lambda input, out: torch.clamp_min(input, 0, out=out),
+    into=lambda input, out: input.relu_() if out is input else torch.clamp_min(input, 0, out=out),
 )
 RELU6 = unary(
     "relu6",
     _clip(0, 6),
     F.relu6,
     lambda gradient, input: _aten.hardtanh_backward(gradient, input, 0, 6),
-    into=lambda input, out: _nn.hardtanh(input, 0, 6, out=out),
+    into=lambda input, out: _hardtanh_into(input, 0, 6, out),
 )
 LEAKY_RELU = unary(
     "leaky_relu",
@@ -179,11 +187,7 @@ HARDTANH = unary(
     _clip,
     F.hardtanh,
     _aten.hardtanh_backward,
-    into=lambda input, low, high, out: (
-        out.copy_(F.hardtanh(input, low, high))
-        if low > high
-        else _nn.hardtanh(input, low, high, out=out)
-    ),
+    into=_hardtanh_into,
     parameters={"min_val": "Scalar", "max_val": "Scalar"},
 )
 OPERATORS: tuple[Operator, ...] = (
@@ -262,9 +266,12 @@ def hardtanh(
 ) -> Tensor:
     """``torch.nn.functional.hardtanh`` through oneDNN."""
     bounds = scalar("min_val", min_val), scalar("max_val", max_val)
-    return call_activation(HARDTANH, input, bounds, inplace, out)
+    if inplace:
+        return call_activation(HARDTANH, input, bounds, inplace, out)
+    return call(HARDTANH, (input,), bounds, out)
 
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`hardtanh`, written over its input."""
-    return hardtanh(input, min_val, max_val, inplace=True)
+    bounds = scalar("min_val", min_val), scalar("max_val", max_val)
+    return call(HARDTANH, (input,), bounds, input, True)

@@ -46,7 +46,7 @@ SQRT = unary(
 )
 ABS = unary(
     "abs",
-    Eltwise(Algorithm("eltwise_abs")),
+    Eltwise(Algorithm("eltwise_abs"), slower="in place"),
     torch.abs,
     lambda gradient, input: gradient * input.sgn(),
     family="elementwise",

@@ -26,7 +26,7 @@ def stats() -> Stats:
 def clear() -> None:
     """Forgets all plans and the history of shapes. The counters keep counting."""
     plans.clear()
-    recipe.known.clear()
+    recipe.forget_all()
 
 
 def configure(**changes: Unpack[settings.ProcessChanges]) -> None:

@@ -6,7 +6,7 @@ A recipe leads to a key, never to a plan: what the LRU holds is up to the cache 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from primcache.runtime.packing import PackedWeight
 _MOST_BYTES = 2**31 - 1
 
 known: dict[Hashable, Recipe] = {}
+by_shape: dict[Hashable, tuple[tuple[Callable[..., bool], Recipe], ...]] = {}
+"""The short cut's index of `known`: recipes, each with a check that tensors fit it."""
 
 
 def operand_of(value: object) -> Operand:
@@ -157,5 +159,10 @@ def _canonical(stage: Stage, operand: Operand) -> Hashable:
 def remember(signature: Hashable, recipe: Recipe) -> None:
     # Starting afresh keeps hits free of any bookkeeping; a recipe is cheap to work out again.
     if len(known) >= max(4096, 4 * settings.process.capacity):
-        known.clear()
+        forget_all()
     known[signature] = recipe
+
+
+def forget_all() -> None:
+    known.clear()
+    by_shape.clear()

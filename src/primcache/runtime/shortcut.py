@@ -15,6 +15,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
@@ -24,8 +25,11 @@ from primcache.runtime.dispatch import SURELY_MEMORY
 from primcache.runtime.execution import settle
 from primcache.runtime.layout import allocate
 from primcache.runtime.operator import Operator
+from primcache.runtime.recipe import Recipe
 
-_recipes, _local_override = recipe.known, settings.local.get
+_MOST_LAYOUTS = 4
+
+_by_shape, _local_override = recipe.by_shape, settings.local.get
 _hit, _spare, _count_fallback = plans.hit, plans.spare_in_place, plans.count_fallback
 _run = native.run
 
@@ -38,7 +42,7 @@ def call(
     inplace: bool = False,
 ) -> Tensor:
     """`dispatch.call`, for an operator of one operand or two."""
-    input: Any = operands[0]
+    input: Tensor = operands[0]
     if (
         is_dynamo_compiling()
         or type(input) is not Tensor
@@ -49,36 +53,28 @@ def call(
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
         or observers.listening
-        or input.requires_grad
-        or not input.is_cpu
-        or input.is_neg()
     ):
         return dispatch.call(op, operands, attributes, out, inplace)
-    number, found = 0.0, None
+    other: Any = operands[-1]
+    found, number = None, 0.0
+    tensors: tuple[Tensor, ...] = (input,)
     try:
         first = second = input.data_ptr() if inplace else input.const_data_ptr()  # type: ignore[attr-defined]
-        signature: tuple[Any, ...]
-        signature = (
-            op,
-            attributes,
-            get_num_threads(),
-            inplace,
-            input.shape,
-            input.stride(),
-            input.dtype,
-        )
-        if len(operands) == 1:
-            found = _recipes[signature]
-        elif type(other := operands[1]) is Tensor:
-            if other.is_cpu and not (other.requires_grad or other.is_neg()):
-                second = other.const_data_ptr()  # type: ignore[attr-defined]
-                signature += (other.shape, other.stride(), other.dtype)
-                found = _recipes[signature]
-        elif type(other) is float or (type(other) is int and abs(other) < 2**63):
-            kind: Any = type(other)
-            signature += (kind,)
-            number, found = other, _recipes[signature]
-    except (KeyError, TypeError, RuntimeError):
+        form: Any = type(other)
+        if form is float or (form is int and abs(other) < 2**63):
+            number = other
+        elif form is not Tensor:
+            raise TypeError
+        elif other is not input:
+            tensors, form, second = operands, other.shape, other.const_data_ptr()
+        key = op, attributes, get_num_threads(), inplace, input.shape, form
+        for has_layouts, candidate in _by_shape.get(key, ()):
+            if has_layouts(*tensors):
+                found = candidate
+                break
+        else:
+            found = _learn(key, operands, tensors)
+    except (TypeError, RuntimeError):
         pass
     if found is None or first < SURELY_MEMORY or second < SURELY_MEMORY:
         return dispatch.call(op, operands, attributes, out, inplace)
@@ -115,3 +111,24 @@ def call(
     if inplace:
         _increment_version((input,))
     return result
+
+
+def _learn(
+    key: tuple[Any, ...], operands: tuple[Any, ...], tensors: tuple[Tensor, ...]
+) -> Recipe | None:
+    """The recipe that `dispatch.call` has for such a call, if the short cut may take it."""
+    if any(tensor.requires_grad or not dispatch.is_plain(tensor) for tensor in tensors):
+        return None
+    signature = key[:4]
+    for each in operands:
+        signature += (
+            (each.shape, each.stride(), each.dtype) if type(each) is Tensor else (type(each),)
+        )
+    found = recipe.known.get(signature)
+    if found is not None:
+        sizes: Any = [list(tensor.shape) for tensor in tensors]
+        strides: Any = [list(tensor.stride()) for tensor in tensors]
+        # One call of C checks the types, devices, dtypes, strides, flags and need of gradients.
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        _by_shape[key] = ((guards.check, found), *_by_shape.get(key, ()))[:_MOST_LAYOUTS]
+    return found

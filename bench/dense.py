@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import primcache
-from bench.harness import machine, print_table, speedup
+from bench.harness import machine, over_passes, print_table, speedup
 
 ROWS = (1, 8, 32, 77, 128, 512)
 BERT_LAYERS = ((768, 768), (768, 3072), (3072, 768))
@@ -90,7 +90,7 @@ def _first_pass() -> Iterator[tuple[int, float]]:
                 primcache.linear(rows[:count], weight)
         return time.perf_counter() - start
 
-    for repeats, rounds in ((1, 9), (24, 1)):
+    for repeats, rounds in ((1, 15), (24, 3)):
         ratios = []
         for _ in range(rounds):
             primcache.clear()
@@ -105,7 +105,7 @@ def main() -> None:
     _linear(packed=True)
     _linear(packed=False)
     _convolutions()
-    print_table("Other dense operators", ["call", "speed-up"], _others())
+    print_table("Other dense operators", ["call", "speed-up"], over_passes(_others))
     header = ["calls for each count", "first pass over second"]
     print_table("500 new row counts through a packed 768x768 linear", header, _first_pass())
 

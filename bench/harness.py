@@ -5,9 +5,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 ROUNDS = 31
 TURN_SECONDS = 0.003
+PASSES = 5
 
 
 def seconds_per_call(*functions: Callable[[], object], rounds: int = ROUNDS) -> list[float]:
@@ -39,10 +41,26 @@ def speedup(ours: Callable[[], object], peer: Callable[[], object]) -> float:
     return peer_time / our_time
 
 
+def over_passes(measure: Callable[[], Iterable[Sequence[Any]]]) -> list[list[Any]]:
+    """Each cell's median over several passes through a table.
+
+    Where the tensors land in memory, and what the machine's other guests do, last for seconds.
+    """
+    passes = [list(measure()) for _ in range(PASSES)]
+    return [
+        [statistics.median_low(cells) for cells in zip(*rows, strict=True)]
+        for rows in zip(*passes, strict=True)
+    ]
+
+
 def processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor())
+    facts = {
+        name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)
+    }
+    if "model name" not in facts:
+        return platform.processor()
+    return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
 def machine() -> str:

@@ -9,18 +9,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import primcache
-from bench.harness import machine, print_table, seconds_per_call, speedup
+from bench.harness import machine, over_passes, print_table, speedup
 from primcache.ops.table import OPERATORS
 
 SOFTMAX_SHAPES = [(12, 128, 128), (512, 512), (12, 197, 197), (32, 32000), (8, 12, 128, 128)]
 
 
-def _cell(ours: Callable[[], object], eager: Callable[[], object]) -> str:
-    """The speed-up, marked ``t`` where the default route hands the call to torch."""
+class _Routed(float):
+    """The speed-up of a call that the default route hands to torch."""
+
+    def __format__(self, spec: str) -> str:
+        return f"{super().__format__(spec)} t"
+
+
+def _cell(ours: Callable[[], object], eager: Callable[[], object]) -> float:
     with primcache.record() as recording:
         ours()
-    routed = recording.events[0].outcome == "fallback"
-    return f"{speedup(ours, eager):.2f}{' t' if routed else ''}"
+    kind = _Routed if recording.events[0].outcome == "fallback" else float
+    return kind(speedup(ours, eager))
 
 
 def _positive(*shape: int) -> Tensor:
@@ -35,7 +41,7 @@ def _eager_in_place(name: str) -> Callable[..., Tensor]:
     return lambda first, *rest: function(first, *rest, out=first)
 
 
-def _row(name: str, arity: int, family: str) -> Iterator[str]:
+def _row(name: str, arity: int, family: str) -> Iterator[str | float]:
     yield name
     ours = getattr(primcache, name)
     eager = getattr(
@@ -65,36 +71,27 @@ def _row(name: str, arity: int, family: str) -> Iterator[str]:
     yield _cell(*(lambda each=each: each(target.copy_(source), *rest) for each in in_place))
 
 
+def _softmax() -> Iterator[tuple[str, str, float]]:
+    cases = [*((shape, -1) for shape in SOFTMAX_SHAPES), ((4, 21, 64, 64), 1), ((16,), -1)]
+    for shape, dim in cases:
+        scores = torch.randn(shape)
+        calls = (partial(each.softmax, scores, dim) for each in (primcache, torch))
+        yield f"{'x'.join(map(str, shape))}, dim {dim}", f"{scores.numel():,}", _cell(*calls)
+
+
 def main() -> None:
     print(machine())
     chosen = sys.argv[1:]
-    print_table(
-        "Softmax over the last axis",
-        ["shape", "elements", "speed-up"],
-        (
-            (
-                "x".join(map(str, shape)),
-                f"{scores.numel():,}",
-                speedup(partial(primcache.softmax, scores, -1), partial(torch.softmax, scores, -1)),
-            )
-            for shape in SOFTMAX_SHAPES
-            for scores in [torch.randn(shape)]
-        ),
-    )
-    tiny, image = torch.randn(16), torch.randn(4, 21, 64, 64)
-    ours, eager = seconds_per_call(
-        lambda: primcache.softmax(tiny, -1), lambda: torch.softmax(tiny, -1), rounds=101
-    )
-    print(f"\n16 elements: {ours * 1e6:.1f} µs, {ours / eager:.2f} times eager's time.")
-    middle = _cell(partial(primcache.softmax, image, 1), partial(torch.softmax, image, 1))
-    print(f"4x21x64x64 over dim 1: {middle}.")
+    print_table("Softmax", ["shape", "elements", "speed-up"], over_passes(_softmax))
     print_table(
         "Speed-up over eager (t: routed to torch)",
         ["operator", "205k", "1.5M", "transposed", "with gaps", "row broadcast", "in place"],
-        (
-            list(_row(name, len(op.operands), op.family))
-            for name, op in OPERATORS.items()
-            if op.family not in ("dense", "norm") and (not chosen or name in chosen)
+        over_passes(
+            lambda: (
+                list(_row(name, len(op.operands), op.family))
+                for name, op in OPERATORS.items()
+                if op.family not in ("dense", "norm") and (not chosen or name in chosen)
+            )
         ),
     )
 

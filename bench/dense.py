@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import primcache
 from bench.harness import machine, over_passes, print_table, speedup
+from primcache.runtime.cache import SPARE_PLANS
 
 ROWS = (1, 8, 32, 77, 128, 512)
 BERT_LAYERS = ((768, 768), (768, 3072), (3072, 768))
@@ -78,25 +79,31 @@ def _others() -> Iterator[tuple[str, float]]:
 
 
 def _first_pass() -> Iterator[tuple[int, float]]:
-    """The time of a pass over 500 new row counts, over that of the same pass again."""
+    """The time of a pass over 500 new row counts, over that of the same pass again.
+
+    The passes take turns. The second lags so far that it finds no spare plan of the first.
+    """
     rows = torch.randn(500, 768)
     weight = primcache.pack(torch.randn(768, 768))
     counts = random.Random(0).sample(range(1, 501), 500)
+    lag = [0] * (2 * SPARE_PLANS)
 
-    def one_pass(repeats: int) -> float:
+    def seconds(count: int, repeats: int) -> float:
         start = time.perf_counter()
-        for count in counts:
-            for _ in range(repeats):
-                primcache.linear(rows[:count], weight)
+        for _ in range(repeats if count else 0):
+            primcache.linear(rows[:count], weight)
         return time.perf_counter() - start
 
-    for repeats, rounds in ((1, 15), (24, 3)):
+    for repeats, rounds in ((1, 15), (24, 1)):
         ratios = []
         for _ in range(rounds):
             primcache.clear()
             primcache.configure(onednn_capacity=0)
             primcache.configure(onednn_capacity=None)
-            ratios.append(one_pass(repeats) / one_pass(repeats))
+            turns = zip(counts + lag, lag + counts, strict=True)
+            times = [(seconds(new, repeats), seconds(old, repeats)) for new, old in turns]
+            first, second = map(sum, zip(*times, strict=True))
+            ratios.append(first / second)
         yield repeats, statistics.median(ratios)
 
 

@@ -256,6 +256,12 @@ def softplus_(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tens
     return call(SOFTPLUS, (input,), parameters, input, True)
 
 
+def _bounds(low: float, high: float) -> tuple[float, float]:
+    if type(low) is type(high) is float:
+        return low, high
+    return scalar("min_val", low), scalar("max_val", high)
+
+
 def hardtanh(
     input: Tensor,
     min_val: float = -1.0,
@@ -265,7 +271,7 @@ def hardtanh(
     out: Tensor | None = None,
 ) -> Tensor:
     """``torch.nn.functional.hardtanh`` through oneDNN."""
-    bounds = scalar("min_val", min_val), scalar("max_val", max_val)
+    bounds = _bounds(min_val, max_val)
     if inplace:
         return call_activation(HARDTANH, input, bounds, inplace, out)
     return call(HARDTANH, (input,), bounds, out)
@@ -273,5 +279,4 @@ def hardtanh(
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`hardtanh`, written over its input."""
-    bounds = scalar("min_val", min_val), scalar("max_val", max_val)
-    return call(HARDTANH, (input,), bounds, input, True)
+    return call(HARDTANH, (input,), _bounds(min_val, max_val), input, True)

@@ -55,7 +55,8 @@ def _lower_rows(
     library.require(result.dtype)
     if not result.numel or not source.numel:
         raise Unsupported("empty")
-    stage = arguments.stage_unless_matching(source, Meta.dense(source.shape, source.dtype))
+    is_dense = source.is_dense_in(range(len(source.shape)))
+    stage = None if is_dense else Stage(Meta.dense(source.shape, source.dtype))
     work = None
     if stage and len(source.shape) == 2 and source.is_dense_in((1, 0)) and not product.packing():
         work = product._replace(source_by_column=True).shape_free()
@@ -80,10 +81,11 @@ def _lower_linear(
     require(source.shape[-1:] == (inner,), "the inner sizes differ")
     result = Meta.dense((*source.shape[:-1], columns), dtype)
 
-    form, weight_stage = weight_form(Meta(matrix.shape[::-1], matrix.strides[::-1], dtype))
-    if isinstance(weight, Packed):
-        form, weight_stage = "packed", None
-    elif weight_stage:
+    form: WeightForm = "packed"
+    weight_stage = None
+    if not isinstance(weight, Packed):
+        form, weight_stage = weight_form(Meta(matrix.shape[::-1], matrix.strides[::-1], dtype))
+    if weight_stage:
         weight_stage = Stage(Meta(matrix.shape, weight_stage.copy.strides[::-1], dtype))
     bias_stage = None
     if isinstance(bias, Meta):

@@ -33,6 +33,7 @@ class Resolution:
     seconds: float = 0.0
     evicted: Sequence[Recipe] = ()
     neighbours: Sequence[Recipe] = ()
+    """For a bypass, which must cost little, this is no copy and may still grow."""
 
 
 @dataclass(slots=True)
@@ -135,13 +136,13 @@ class PlanCache:
         self._spares.pop(recipe.key, None)
         family = self._history.family(recipe.family)
         self._entries[recipe.key] = _Entry(Resolution(plan, "hit"), family, recipe)
-        return Resolution(plan, "miss", reason, seconds, self._trim(), self._meet(recipe))
+        return Resolution(plan, "miss", reason, seconds, self._trim(), tuple(self._meet(recipe)))
 
     def _meet(self, recipe: Recipe) -> Sequence[Recipe]:
         neighbours = self._neighbours[recipe.op.name]
         if not neighbours or neighbours[0] is not recipe:
             neighbours.appendleft(recipe)
-        return tuple(neighbours)
+        return neighbours
 
     def _trim(self) -> list[Recipe]:
         excess = len(self._entries) - self._capacity

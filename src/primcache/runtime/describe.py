@@ -35,7 +35,7 @@ def onednn_event(recipe: Recipe, resolution: Resolution, seconds: float) -> Even
     elif reason == "evicted":
         detail = "built before, and since pushed out of the LRU"
     elif resolution.outcome != "hit":
-        nearest_reason, detail = misses.explain(recipe, resolution.neighbours)
+        nearest_reason, detail = misses.explain(recipe, list(resolution.neighbours))
         reason = reason or nearest_reason
     return Event(
         op=recipe.op.name,

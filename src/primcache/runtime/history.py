@@ -39,7 +39,11 @@ class History:
         return history
 
     def family(self, name: Hashable) -> Family:
-        return self._families.setdefault(name, Family())
+        try:
+            return self._families[name]
+        except KeyError:
+            family = self._families[name] = Family()
+            return family
 
     def admits(self, family: Family, key: str) -> bool:
         """Notes a call whose key is not in the LRU, and says whether it deserves a place there."""

@@ -113,14 +113,16 @@ class Recipe:
 
     def _admit(self) -> None:
         lowering = self.lowering
-        tensors = [self.result, *(meta for meta in map(tensor_meta, self.operands) if meta)]
+        metas = self.tensor_metas
+        tensors = [self.result, *filter(None, metas)]
         library.require(self.result.dtype)
         if lowering.refusal:
             raise Unsupported(*lowering.refusal)
-        if not all(meta.numel for meta in tensors):
-            raise Unsupported("empty")
         tensors += [stage.copy for stage in lowering.stages if stage]
-        if (largest := max(meta.numel * meta.dtype.itemsize for meta in tensors)) > _MOST_BYTES:
+        sizes = [meta.numel * meta.dtype.itemsize for meta in tensors]
+        if not all(sizes):
+            raise Unsupported("empty")
+        if (largest := max(sizes)) > _MOST_BYTES:
             raise Unsupported("too-large", f"{largest} bytes in one tensor")
 
         stages = [
@@ -130,7 +132,7 @@ class Recipe:
         ]
         whole = repr((self.op.name, self.threads, lowering.work, stages))
         self.key = hashlib.blake2b(whole.encode(), digest_size=16).hexdigest()
-        forms = [(meta.dtype, meta.order) if meta else None for meta in self.tensor_metas]
+        forms = [(meta.dtype, meta.order) if meta else None for meta in metas]
         self.family = (self.op.name, self.threads, self.attributes, lowering.family, *forms)
         self.is_bare = not (stages or lowering.computed or Packed in map(type, self.operands))
         copies_result = self.out is not None and not self.out_fits and self.op.into is not None

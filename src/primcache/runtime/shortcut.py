@@ -84,7 +84,7 @@ def call(
     resolution = None
     if not inplace:
         if found.slower and config.routes_to_torch:
-            result = op.reference(*operands, *attributes)
+            result = op.reference(*operands + attributes)
             _count_fallback("slower")
             return result
         if found.is_bare and not config.always_bypasses and (resolution := _hit(found.key)):
@@ -96,7 +96,7 @@ def call(
     ):
         if (found.slower or found.lowering.slower_in_place) and config.routes_to_torch:
             if op.into and found.torch_fits_out and not found.refusal:
-                op.into(*operands, *attributes, out=input)
+                op.into(*operands + attributes, out=input)
                 _count_fallback("slower")
                 return input
         elif found.is_bare and found.kernel_fits_out and found.lowering.overwrites == 0:

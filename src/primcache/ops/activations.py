@@ -38,9 +38,7 @@ def _clip(low: float, high: float) -> Eltwise:
 def _hardtanh_into(input: Tensor, low: float, high: float, out: Tensor) -> object:
     if low > high:
         return out.copy_(F.hardtanh(input, low, high))
-    return (
-        _nn.hardtanh_(input, low, high) if out is input else _nn.hardtanh(input, low, high, out=out)
-    )
+    return input.clamp_(low, high) if out is input else _nn.hardtanh(input, low, high, out=out)
 
 
 def _leaky_relu(slope: float) -> Eltwise:

@@ -90,7 +90,7 @@ def canonical(value: float) -> float:
 def integers(name: str, values: int | Sequence[int]) -> Dims:
     if type(values) is int:
         return (values,)
-    if not isinstance(values, tuple | list):
+    if not isinstance(values, (tuple, list)):
         return (integer(name, values),)
     for value in values:
         if type(value) is not int:

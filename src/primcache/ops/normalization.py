@@ -95,7 +95,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """``torch.nn.functional.layer_norm`` through oneDNN."""
-    if not isinstance(normalized_shape, tuple | list):
+    if not isinstance(normalized_shape, (tuple, list)):
         found = type(normalized_shape).__name__
         raise TypeError(f"normalized_shape must be a tuple of ints, got {found}")
     if isinstance(eps, complex):  # it would pass for an equal float in a cache key

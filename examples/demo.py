@@ -11,30 +11,33 @@ import primcache
 HEADS = 12
 
 
-def milliseconds(function, scores):
-    start = time.perf_counter()
-    function(scores, -1)
-    return (time.perf_counter() - start) * 1e3
+def median_milliseconds(function, inputs):
+    times = []
+    for scores in inputs:
+        start = time.perf_counter()
+        function(scores, -1)
+        times.append((time.perf_counter() - start) * 1e3)
+    return statistics.median(times)
 
 
 def show(title, function, lengths):
-    ours, eager = [], []
+    buffer = torch.randn(HEADS * max(lengths) ** 2)
+    inputs = [buffer[: HEADS * length**2].view(1, HEADS, length, length) for length in lengths]
+    primcache.clear()
     with primcache.record() as recording:
-        for length in lengths:
-            scores = torch.randn(1, HEADS, length, length)
-            expected = torch.softmax(scores, -1)
-            eager.append(milliseconds(torch.softmax, scores))
-            start = time.perf_counter()
-            actual = function(scores, -1)
-            ours.append((time.perf_counter() - start) * 1e3)
-            torch.testing.assert_close(actual, expected)
+        for scores in inputs:
+            expected = torch.softmax(scores.normal_(), -1)
+            torch.testing.assert_close(function(scores, -1), expected)
+
+    # Timed apart from the checks, and with every shape new again, to oneDNN's own cache too.
+    primcache.clear()
+    primcache.configure(onednn_capacity=0)
+    primcache.configure(onednn_capacity=None)
+    ours, eager = (median_milliseconds(each, inputs) for each in (function, torch.softmax))
 
     kernels = ", ".join(sorted({event.impl or "torch" for event in recording.events}))
     print(f"\n{title}: {len(lengths)} calls on {kernels}, all equal to eager")
-    print(
-        f"  median {statistics.median(ours):.3f} ms while recording, "
-        f"eager {statistics.median(eager):.3f} ms"
-    )
+    print(f"  median {ours:.3f} ms, eager {eager:.3f} ms")
     outcomes = Counter((event.outcome, event.reason) for event in recording.events)
     latest = {(event.outcome, event.reason): event.detail for event in recording.events}
     for (outcome, reason), count in outcomes.items():
@@ -45,4 +48,3 @@ def show(title, function, lengths):
 show("Fixed shape", primcache.softmax, [256] * 100)
 show("In place", primcache.softmax_, [256] * 100)
 show("Ever-changing shapes", primcache.softmax, range(150, 250))
-print(f"\n{primcache.stats()}")

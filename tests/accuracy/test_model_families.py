@@ -44,7 +44,7 @@ def test_optimize_passes(case, training, autocast):
     products = len(product_names(case[0]))
     if library.runs(autocast or torch.float32):
         assert result.onednn_calls >= products
-        assert not result.fallbacks
+        assert set(result.fallbacks) <= {"slower"}  # without AVX-512, tanh-gelu is routed to torch
     else:
         assert result.fallbacks["dtype"] >= products
 

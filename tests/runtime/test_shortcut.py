@@ -99,3 +99,14 @@ def test_a_known_call_still_sees_gradients_and_the_negative_bit():
     assert primcache.mul(ones, ones._neg_view()).eq(-1).all()
     assert primcache.mul(ones._neg_view(), ones).eq(-1).all()
     assert primcache.mul(ones, torch.ones(3, requires_grad=True)).requires_grad
+
+
+def test_layer_norm_reads_each_calls_own_parameters():
+    wide, row = torch.randn(2, 16), torch.randn(8)
+    for input in (torch.randn(5, 8), row):
+        for weight, bias in [torch.randn(2, 8), torch.randn(2, 8), wide[:, ::2], (row, row)] * 2:
+            with primcache.override(strict=True):
+                actual = primcache.layer_norm(input, (8,), weight, bias)
+            torch.testing.assert_close(actual, torch.layer_norm(input, (8,), weight, bias))
+    with pytest.raises(RuntimeError, match="shape"):
+        primcache.layer_norm(torch.randn(5, 8), (8,), torch.randn(7), torch.randn(8))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from primcache.ops import arguments
 from primcache.ops.arguments import integers, require
-from primcache.runtime.dispatch import call
+from primcache.runtime import dispatch, shortcut
 from primcache.runtime.errors import Unsupported
 from primcache.runtime.layout import Dims, Meta
 from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Saved
@@ -101,4 +101,6 @@ def layer_norm(
     if isinstance(eps, complex):  # it would pass for an equal float in a cache key
         raise TypeError("eps must be a float, got complex")
     shape = integers("normalized_shape", normalized_shape)
-    return call(LAYER_NORM, (input, weight, bias), (shape, eps))
+    are_plain = type(weight) is type(bias) is Tensor
+    call = shortcut.call if are_plain else dispatch.call
+    return call(LAYER_NORM, (input, weight, bias), (shape, eps), None)

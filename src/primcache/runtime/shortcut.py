@@ -1,4 +1,4 @@
-"""A short cut for softmax, activation and elementwise calls, some of which take only microseconds.
+"""A short cut for all calls but the dense ones, since some take only microseconds.
 
 It decides nothing anew. It repeats a call whose recipe and plan are known, on plain tensors that
 overlap in no surprising way, while nothing watches. Every other call goes to `dispatch.call`.
@@ -41,7 +41,7 @@ def call(
     out: Tensor | None,
     inplace: bool = False,
 ) -> Tensor:
-    """`dispatch.call`, for an operator of one operand or two."""
+    """`dispatch.call`, for one operand or two, or for three plain tensors and no destination."""
     input: Tensor = operands[0]
     if (
         is_dynamo_compiling()
@@ -60,13 +60,18 @@ def call(
     tensors: tuple[Tensor, ...] = (input,)
     try:
         first = second = input.data_ptr() if inplace else input.const_data_ptr()  # type: ignore[attr-defined]
+        addresses = [first, first]
         form: Any = type(other)
         if form is float or (form is int and abs(other) < 2**63):
             number = other
         elif form is not Tensor:
             raise TypeError
+        elif len(operands) == 3:
+            addresses[1:] = operands[1].const_data_ptr(), other.const_data_ptr()
+            tensors, second = operands, min(addresses)
         elif other is not input:
-            tensors, form, second = operands, other.shape, other.const_data_ptr()
+            tensors, form = operands, other.shape
+            addresses[1] = second = other.const_data_ptr()
         key = op, attributes, get_num_threads(), inplace, input.shape, form
         for has_layouts, candidate in _by_shape.get(key, ()):
             if has_layouts(*tensors):
@@ -104,7 +109,7 @@ def call(
     if resolution is None:
         return dispatch.call(op, operands, attributes, out, inplace)
 
-    plan, addresses = resolution.plan, [first, second]
+    plan = resolution.plan
     if status := _run(plan.handle, addresses, first if inplace else result.data_ptr(), number):
         result = settle(status, found, plan, operands, attributes, addresses, number, result)
         return input.copy_(result) if inplace else result

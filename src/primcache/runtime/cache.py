@@ -51,7 +51,7 @@ class PlanCache:
         self._capacity = capacity
         # Least recently used first. A lookup in an LRUCache would be a tenth of a hit's time.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._spares: OrderedDict[str, Resolution] = OrderedDict()
+        self._spares: OrderedDict[str, native.Plan] = OrderedDict()
         self._history = History(capacity)
         self._neighbours: defaultdict[str, deque[Recipe]] = defaultdict(
             lambda: deque(maxlen=_NEIGHBOURS)
@@ -74,7 +74,7 @@ class PlanCache:
             family.calls_since_new += 1
             return entry.hit
 
-    def spare_in_place(self, key: str, config: Settings) -> Resolution | None:
+    def spare_in_place(self, key: str, config: Settings) -> native.Plan | None:
         """Counts the bypass of an in-place call, if it is one and its plan is at hand."""
         with self.lock:
             spare = self._spares.get(key)
@@ -87,10 +87,8 @@ class PlanCache:
     def resolve(self, recipe: Recipe, in_place: bool, config: Settings) -> Resolution:
         """Finds or builds a call's plan, and counts the outcome. Raises `Unsupported`."""
         bypass = None
-        if in_place and config.capacity and config.bypass_inplace != "never":
-            bypass = "inplace"
-        elif config.always_bypasses:
-            bypass = _forced_bypass(recipe, config)
+        if in_place or config.always_bypasses:
+            bypass = _forced_bypass(recipe, in_place, config)
         key = recipe.key
         if bypass is None and (hit := self.hit(key)):
             return hit
@@ -101,7 +99,7 @@ class PlanCache:
                     bypass = "dynamic"
             if bypass and (spare := self._spares.get(key)):
                 self._spares.move_to_end(key)
-                return self._bypass(recipe, spare.plan, bypass, 0.0)
+                return self._bypass(recipe, spare, bypass, 0.0)
         return self._build(recipe, bypass)
 
     def _build(self, recipe: Recipe, bypass: str | None) -> Resolution:
@@ -110,16 +108,16 @@ class PlanCache:
             with self.lock:
                 if bypass is None and (hit := self.hit(recipe.key)):  # another thread was faster
                     return hit
-                spare = self._spares.get(recipe.key)
+                plan = self._spares.get(recipe.key)
             start = time.perf_counter()
-            plan = spare.plan if spare else native.Plan(recipe.lowering.work.program())
+            plan = plan or native.Plan(recipe.lowering.work.program())
             seconds = time.perf_counter() - start
             with self.lock:
                 self._create_seconds += seconds
                 if bypass is None and self._capacity:
                     return self._insert(recipe, plan, seconds)
                 if self._capacity and settings.process.onednn_capacity != 0:
-                    self._spares[recipe.key] = Resolution(plan, "bypass", "inplace")
+                    self._spares[recipe.key] = plan
                     if len(self._spares) > SPARE_PLANS:
                         self._spares.popitem(last=False)
                 return self._bypass(recipe, plan, bypass or "disabled", seconds)
@@ -187,9 +185,11 @@ class PlanCache:
             )
 
 
-def _forced_bypass(recipe: Recipe, config: Settings) -> str | None:
+def _forced_bypass(recipe: Recipe, in_place: bool, config: Settings) -> str | None:
     if not config.capacity:
         return "disabled"
+    if in_place and config.bypass_inplace != "never":
+        return "inplace"
     if config.bypass_inplace == "ops" and recipe.op.family in _WRITES_IN_PLACE:
         return "inplace"
     return "dynamic" if config.bypass_dynamic == "always" else None

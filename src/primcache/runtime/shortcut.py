@@ -86,14 +86,14 @@ def call(
 
     override = _local_override()
     config = settings.process if override is None else override.settings()
-    resolution = None
+    plan = None
     if not inplace:
         if found.slower and config.routes_to_torch:
             result = op.reference(*operands + attributes)
             _count_fallback("slower")
             return result
-        if found.is_bare and not config.always_bypasses and (resolution := _hit(found.key)):
-            result = allocate(*found.written)
+        if found.is_bare and not config.always_bypasses and (hit := _hit(found.key)):
+            plan, result = hit.plan, allocate(*found.written)
     elif (
         found.out_is_valid
         and (len(found.spans) == 1 or not -found.spans[1][1] < second - first < found.out_span)
@@ -105,11 +105,10 @@ def call(
                 _count_fallback("slower")
                 return input
         elif found.is_bare and found.kernel_fits_out and found.lowering.overwrites == 0:
-            resolution, result = _spare(found.key, config), input
-    if resolution is None:
+            plan, result = _spare(found.key, config), input
+    if plan is None:
         return dispatch.call(op, operands, attributes, out, inplace)
 
-    plan = resolution.plan
     if status := _run(plan.handle, addresses, first if inplace else result.data_ptr(), number):
         result = settle(status, found, plan, operands, attributes, addresses, number, result)
         return input.copy_(result) if inplace else result

@@ -29,6 +29,18 @@ def test_no_memory_for_the_result():
     run_python(PRELUDE + program)
 
 
+def test_no_memory_for_a_packed_weight():
+    program = """
+    x, packed = torch.ones(2, 4096), primcache.pack(torch.ones(8192, 4096))
+    primcache.linear(x, primcache.pack(packed.unpack()))
+    with pytest.raises(RuntimeError, match="allocate"), room_for(64 * MIB):
+        primcache.linear(x, packed)
+    assert packed.nbytes == 0
+    assert primcache.linear(x, packed).eq(4096).all()
+    """
+    run_python(PRELUDE + program)
+
+
 def test_no_scratch_memory_leaves_the_destination_as_it_was():
     # A tensor that starts at an odd address goes through scratch memory of its own size.
     program = """

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primcache.runtime import native
+from primcache.runtime import huge_pages, native
 from primcache.runtime.layout import Meta
 from primcache.runtime.operator import Packed
 from primcache.runtime.program import RESULT, Problem, Program
@@ -102,7 +102,7 @@ def _reorder(values: Tensor, packing: Problem, size: int) -> Tensor:
     reorder = Problem("reorder", packing.threads, source, None, layout_of=packing)
     program.run(reorder, program.slot(0, source), RESULT)
     plan = native.Plan(program)
-    buffer = Meta.dense((size,), torch.uint8).empty()
+    buffer = huge_pages.allocate(size)
     address = values.const_data_ptr()  # type: ignore[attr-defined]
     if status := native.run(plan.handle, [address], buffer.data_ptr(), 0.0):
         raise native.error_for(status)

@@ -52,6 +52,34 @@ def test_attribute_is_part_of_the_key():
     assert (event.reason, event.detail) == ("attribute", "negative_slope: 0.1 -> 0.5")
 
 
+def test_an_attribute_in_other_words_is_not_blamed():
+    primcache.softmax(torch.zeros(4, 8), -1)
+    expected = ("miss", "shape", "input dim 0: 4 -> 5")
+    assert verdict(primcache.softmax, torch.zeros(5, 8), 1, dtype=torch.float32) == expected
+
+
+def test_an_attribute_that_the_new_input_rules_out_is_blamed():
+    primcache.softmax(torch.zeros(2, 4, 8), 2)
+    expected = ("miss", "attribute", "dim: 2 -> 1; input shape: (2, 4, 8) -> (5, 8)")
+    assert verdict(primcache.softmax, torch.zeros(5, 8), 1) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "reason", "blamed"),
+    [
+        ({"stride": (1, 1), "padding": (1, 1)}, "shape", ""),
+        ({"padding": "same"}, "shape", ""),
+        ({"stride": 2, "padding": (1, 1)}, "attribute", "stride: (1,) -> (2,); "),
+        ({"stride": (1, 1), "padding": 2}, "attribute", "padding: (1,) -> (2,); "),
+    ],
+)
+def test_a_convolution_blames_only_what_changed_its_window(options, reason, blamed):
+    weight = torch.zeros(4, 4, 3, 3)
+    primcache.conv2d(torch.zeros(1, 4, 8, 8), weight, padding=1)
+    expected = ("miss", reason, f"{blamed}input dim 3: 8 -> 9")
+    assert verdict(primcache.conv2d, torch.zeros(1, 4, 8, 9), weight, **options) == expected
+
+
 def test_layout_is_part_of_the_key():
     x = torch.tensor([[0.0, 0.0], [1.0, 1.0]])
     with in_onednn(2) as recording:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 
 from primcache.runtime import settings
+from primcache.runtime.errors import Unsupported
 from primcache.runtime.operator import Operand, Packed, dtype_name
 from primcache.runtime.recipe import Recipe, tensor_meta
 
@@ -20,12 +22,33 @@ _ROUTE_CHANGES = {
 
 def explain(recipe: Recipe, known: Iterable[Recipe]) -> tuple[str, str]:
     """The reason and its detail. `known` has earlier calls of the operator, latest first."""
-    candidates = [list(_differences(other, recipe)) for other in known if other.key != recipe.key]
-    nearest = min(filter(None, candidates), key=_distance, default=None)
-    if nearest is None:
+    candidates = {
+        other: differences
+        for other in known
+        if other.key != recipe.key and (differences := list(_differences(other, recipe)))
+    }
+    if not candidates:
         return "cold", f"first call of {recipe.op.name}"
-    nearest.sort(key=lambda difference: _PRECEDENCE.index(difference[0]))
-    return nearest[0][0], "; ".join(detail for _, detail in nearest)
+    nearest = min(candidates, key=lambda other: _distance(candidates[other]))
+    causes = list(_differences(nearest, recipe, _reworded(nearest, recipe))) or candidates[nearest]
+    causes.sort(key=lambda difference: _PRECEDENCE.index(difference[0]))
+    return causes[0][0], "; ".join(detail for _, detail in causes)
+
+
+def _reworded(old: Recipe, new: Recipe) -> set[str]:
+    """The attributes whose old values give the new call the same problem, as dim 1 and -1 can."""
+    before, after = (dict(zip(new.op.attributes, r.attributes, strict=True)) for r in (old, new))
+    changed = [name for name in after if before[name] != after[name]]
+    reworded: set[str] = set()
+    # All at once first: padding="same" is a change of two attributes, of which neither fits alone.
+    for names in (changed, *([name] for name in changed)):
+        if reworded.issuperset(names):
+            continue
+        mixed = after | {name: before[name] for name in (*reworded, *names)}
+        with suppress(Unsupported):
+            if new.op.lower(new.threads, *new.operands, *mixed.values()) == new.lowering:
+                reworded.update(names)
+    return reworded
 
 
 def _distance(differences: list[tuple[str, str]]) -> tuple[int, int]:
@@ -34,11 +57,13 @@ def _distance(differences: list[tuple[str, str]]) -> tuple[int, int]:
     return len({reason for reason, _ in differences}), len(differences)
 
 
-def _differences(old: Recipe, new: Recipe) -> Iterator[tuple[str, str]]:
+def _differences(
+    old: Recipe, new: Recipe, reworded: Container[str] = ()
+) -> Iterator[tuple[str, str]]:
     if old.threads != new.threads:
         yield "threads", f"threads: {old.threads} -> {new.threads}"
     for name, before, after in zip(new.op.attributes, old.attributes, new.attributes, strict=True):
-        if before != after:
+        if before != after and name not in reworded:
             yield "dtype" if name == "dtype" else "attribute", f"{name}: {before} -> {after}"
     for name, was, now in zip(new.op.operands, old.operands, new.operands, strict=True):
         if was != now:

@@ -1,6 +1,7 @@
 """A model's large linear layers on one row."""
 
 import math
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -25,10 +26,23 @@ from primcache.models import layers
 
 pytestmark = pytest.mark.usefixtures("few_threads")
 
+WIDEST_BLOCK = 64
+
 
 def linear(input, weight, bias=None, **options):
     with torch.no_grad(), streamed(), poisoned_results():
         return layers.linear(input, weight, bias, **options)
+
+
+@contextmanager
+def a_block_for_each_thread(columns):
+    """Streaming needs one, and the blocks' width depends on the processor."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, math.ceil(columns / WIDEST_BLOCK)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @given(
@@ -50,7 +64,8 @@ def test_any_product_is_within_the_bound(sizes, leading, activation, options):
     bias = bias if has_bias else None
     fused = {"activation": activation, "residual": residual if has_residual else None}
     stored = nn.Parameter(weight.T.contiguous() if transposed else weight)
-    result = linear(input, stored, bias, transposed=transposed, **fused)
+    with a_block_for_each_thread(columns):
+        result = linear(input, stored, bias, transposed=transposed, **fused)
     assert_product(result, "linear", input, weight, bias, length=inner, **fused)
 
 

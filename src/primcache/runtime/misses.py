@@ -40,8 +40,9 @@ def _reworded(old: Recipe, new: Recipe) -> set[str]:
     before, after = (dict(zip(new.op.attributes, r.attributes, strict=True)) for r in (old, new))
     changed = [name for name in after if before[name] != after[name]]
     reworded: set[str] = set()
+    singly = [[name] for name in changed]
     # All at once first: padding="same" is a change of two attributes, of which neither fits alone.
-    for names in (changed, *([name] for name in changed)):
+    for names in [changed, *singly] if len(changed) > 1 else singly:
         if reworded.issuperset(names):
             continue
         mixed = after | {name: before[name] for name in (*reworded, *names)}

@@ -1,0 +1,86 @@
+// The operations that each instruction set does in its own way, here for any processor. The
+// comments in this file are the contracts of all the versions.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/vector_types.hpp"
+
+namespace primcache::PC_ISA {
+
+// a * b + c, with one rounding only where the instruction set has that.
+inline Vector fused(Vector a, Vector b, Vector c) { return a * b + c; }
+
+// a * b + c, where the product is never rounded on its own.
+inline Vector exactly_fused(Vector a, Vector b, Vector c) {
+    return from_lanes([&](int lane) { return float(double(a[lane]) * b[lane] + c[lane]); });
+}
+
+// Both give `b` if either is NaN.
+inline Vector larger(Vector a, Vector b) { return a > b ? a : b; }
+inline Vector smaller(Vector a, Vector b) { return a < b ? a : b; }
+
+inline Vector sqrt(Vector x) {
+    return from_lanes([&](int lane) { return std::sqrt(x[lane]); });
+}
+
+inline bool any(Integers condition) {
+    int32_t found = 0;
+    for (int lane = 0; lane < lanes; ++lane) found |= condition[lane];
+    return found != 0;
+}
+
+// These two touch only the first `count` floats, for 0 < count < lanes. Other lanes load as 0.
+inline Vector load_first(const char *from, int count) {
+    return from_lanes([&](int lane) { return lane < count ? load<float>(from + 4 * lane) : 0.f; });
+}
+
+inline void store_first(char *to, Vector vector, int count) {
+    for (int lane = 0; lane < count; ++lane) {
+        const float value = vector[lane];
+        std::memcpy(to + 4 * lane, &value, 4);
+    }
+}
+
+// Narrow integers in memory are the low bits of their lanes, whose other bits are 0.
+inline Bits load_8_bits(const char *from) {
+    return from_lanes<Bits>([&](int lane) -> uint32_t { return load<uint8_t>(from + lane); });
+}
+
+using Shorts = uint16_t __attribute__((vector_size(lanes * 2)));
+
+inline Bits load_16_bits(const char *from) {
+    return __builtin_convertvector(load<Shorts>(from), Bits);
+}
+
+inline void store_16_bits(char *to, Bits bits) {
+    const Shorts shorts = __builtin_convertvector(bits, Shorts);
+    std::memcpy(to, &shorts, sizeof shorts);
+}
+
+inline Vector from_float16(Bits half) {
+    constexpr uint32_t rebias = (127 - 15) << 23;
+    const Bits magnitude = half & 0x7fff;
+    const Bits normal = (magnitude << 13) + rebias;
+    // The last place of 0.5 is 2^-24, which is the unit of float16's subnormals.
+    const Bits subnormal = bits_of(from_bits(bits_of(splat(0.5f)) | magnitude) - 0.5f);
+    const Bits finite = magnitude < 0x400 ? subnormal : normal;
+    return from_bits((magnitude < 0x7c00 ? finite : normal + rebias) | (half & 0x8000) << 16);
+}
+
+// Rounds to nearest, and ties to even.
+inline Bits to_float16(Vector x) {
+    constexpr uint32_t rebias = (127 - 15) << 23;
+    const Bits bits = bits_of(x) & 0x7fffffff;
+    const Vector magnitude = from_bits(bits);
+    const Bits normal = (bits - rebias + 0xfff + (bits >> 13 & 1)) >> 13;
+    const Bits subnormal = bits_of(magnitude + 0.5f) - bits_of(splat(0.5f));
+    const Bits finite = magnitude < 0x1p-14f ? subnormal : normal;
+    const Bits special = x != x ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+    return (magnitude < 0x1p16f ? finite : special) | (bits_of(x) >> 16 & 0x8000);
+}
+
+inline Vector load_float16(const char *from) { return from_float16(load_16_bits(from)); }
+inline void store_float16(char *to, Vector x) { store_16_bits(to, to_float16(x)); }
+
+} // namespace primcache::PC_ISA

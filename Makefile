@@ -12,20 +12,20 @@ BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 WORKERS ?= --numprocesses 2
-BUILD_INPUTS := pyproject.toml constraints.txt native $(wildcard native/*)
-CPP_SOURCES := $(wildcard native/*.cpp native/*.hpp native/*.h tests/*/*.c)
+BUILD_INPUTS := pyproject.toml constraints.txt $(shell find native)
+CPP_SOURCES := $(wildcard native/*/*.cpp native/*/*.hpp native/*/*.h tests/*/*.c)
 DEV := $(VENV)/.installed-dev
 SANITIZED := build/sanitized
 
 ifeq ($(filter-out 0,$(LONG)),)
 FORM := -m "not long"
 PROFILE := brief
-PROPERTIES := $(WORKERS) tests/ops -m hypothesis
+PROPERTIES := $(WORKERS) tests/ops tests/kernels -m hypothesis
 ISAS := SSE41
 else
 FORM :=
 PROFILE := long
-PROPERTIES := $(WORKERS) tests/ops
+PROPERTIES := $(WORKERS) tests/ops tests/kernels
 ISAS := SSE41 AVX2
 endif
 PROFILED := HYPOTHESIS_PROFILE=$(or $(HYPOTHESIS_PROFILE),$(PROFILE))
@@ -92,7 +92,7 @@ UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 
 	$(PASSIVE) $(PROFILED) $(SANITIZED)/bin/python -m pytest $(PYTEST_FLAGS) --capture=sys
 
 test-sanitizers: $(SANITIZED)/.installed
-	$(UNDER_SANITIZERS) tests/robustness/test_sanitizers.py tests/runtime/test_sequence.py
+	$(UNDER_SANITIZERS) tests/robustness/test_sanitizers.py tests/pytorch/test_run.py tests/core/test_front.py
 	$(UNDER_SANITIZERS) $(PROPERTIES)
 
 test-stress test-allocation test-huge test-exit: test-%: $(DEV)

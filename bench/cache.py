@@ -12,8 +12,12 @@ import torch
 import primcache
 from bench.harness import machine, print_table, seconds_per_call
 
-DEFAULTS: dict[str, Any] = {"capacity": 1024, "onednn_capacity": None, "bypass_dynamic": "auto"}
-_new_sizes = itertools.count(1)
+DEFAULTS: dict[str, Any] = {
+    "capacity": 1024,
+    "onednn_capacity": None,
+    "bypass_dynamic": "auto",
+    "route": "fastest",
+}
 
 
 def _interleaved(cases: dict[str, tuple[dict[str, Any], Callable[[], object], int]]) -> list[float]:
@@ -41,28 +45,38 @@ def _cycle(function: Callable[..., object], count: int) -> Callable[[], object]:
     return lambda: function(next(inputs), -1)
 
 
-def _outcomes() -> Iterator[tuple[str, float, float]]:
-    data = torch.randn(8 * 4096)
+def _never_repeating(function: Callable[..., object]) -> Callable[[], object]:
+    """Tiny tensors, none with the key of another, and more than `_interleaved` asks for."""
+    data = torch.randn(1024)
+    shapes = [(rows, size) for rows in range(2, 65) for size in range(2, 65) if rows * size <= 256]
+    inputs = itertools.cycle([data[: rows * size].view(rows, size) for rows, size in shapes])
+    return lambda: function(next(inputs), -1)
 
-    def never_repeating() -> object:
-        rows, size = divmod(next(_new_sizes), 512)
-        return primcache.softmax(data[: (rows + 1) * (size + 16)].view(rows + 1, -1))
 
-    few, many = _cycle(primcache.softmax, 8), _cycle(primcache.softmax, 100)
-    cases: dict[str, tuple[dict[str, Any], Callable[[], object], int]] = {
-        "eager": ({}, _cycle(torch.softmax, 8), 16),
+def _outcomes() -> Iterator[tuple[str, float, float, float]]:
+    always = {"bypass_dynamic": "always"}
+    few, many = partial(_cycle, count=8), partial(_cycle, count=100)
+    cases: dict[str, tuple[dict[str, Any], Callable[..., Callable[[], object]], int]] = {
         "hit": ({}, few, 16),
-        "bypass:inplace, a recent shape": ({}, _cycle(primcache.softmax_, 8), 16),
-        "bypass:inplace, 100 shapes in turn": ({}, _cycle(primcache.softmax_, 100), 100),
-        "bypass:dynamic, a recent shape": ({"bypass_dynamic": "always"}, few, 16),
-        "bypass:dynamic, 100 shapes in turn": ({"bypass_dynamic": "always"}, many, 100),
-        "bypass:dynamic, a shape never seen": ({}, never_repeating, 40),
+        "bypass:inplace, a recent shape": ({}, few, 16),
+        "bypass:inplace, 100 shapes in turn": ({}, many, 100),
+        "bypass:dynamic, a recent shape": (always, few, 16),
+        "bypass:dynamic, 100 shapes in turn": (always, many, 100),
+        "bypass:dynamic, a shape never seen": ({}, _never_repeating, 40),
         "bypass:disabled (capacity 0)": ({"capacity": 0}, few, 16),
-        "the same, and oneDNN's cache off": ({"capacity": 0, "onednn_capacity": 0}, few, 16),
     }
-    times = _interleaved(cases)
-    for name, microseconds in zip(cases, times, strict=True):
-        yield name, microseconds, microseconds / times[1]
+    for name, (settings, inputs, warm_up) in cases.items():
+        ours = inputs(primcache.softmax_ if "inplace" in name else primcache.softmax)
+        # Emptying oneDNN's own cache keeps a shape new to it in every round.
+        anew = {"onednn_capacity": 0} if inputs is _never_repeating else {}
+        eager, default, onednn = _interleaved(
+            {
+                "eager": ({}, inputs(torch.softmax), warm_up),
+                "default": (settings, ours, warm_up),
+                "onednn": (settings | anew | {"route": "onednn"}, ours, warm_up),
+            }
+        )
+        yield name, default, default / eager, onednn / eager
 
 
 def _entries() -> Iterator[tuple[int, float]]:
@@ -84,19 +98,14 @@ def _entries() -> Iterator[tuple[int, float]]:
         yield count, statistics.median(ratios)
 
 
-def _sizes() -> Iterator[tuple[str, float, float]]:
-    for rows in (400, 4000):
-        scores = torch.randn(rows, 512)
-        calls = (partial(each.softmax, scores, -1) for each in (primcache, torch))
-        ours, eager = (seconds / scores.numel() * 1e9 for seconds in seconds_per_call(*calls))
-        yield f"{scores.numel():,}", ours, eager
-
-
 def main() -> None:
     print(machine())
-    print_table("A small softmax, by outcome", ["outcome", "µs", "times a hit"], _outcomes())
+    print_table(
+        "A small softmax, by outcome",
+        ["outcome", "µs", "times eager's time", 'the same, route="onednn"'],
+        _outcomes(),
+    )
     print_table("A hit, by entries in the LRU", ["entries", "times eager's time"], _entries())
-    print_table("Softmax, ns an element", ["elements", "primcache", "eager"], _sizes())
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import primcache
 from bench.harness import machine, over_passes, print_table, speedup
-from primcache.runtime.cache import SPARE_PLANS
+from primcache.core.cache import SPARE_PLANS
 
 ROWS = (1, 8, 32, 77, 128, 512)
 BERT_LAYERS = ((768, 768), (768, 3072), (3072, 768))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 31
+ROUNDS = 15
 TURN_SECONDS = 0.003
 PASSES = 5
 
@@ -66,7 +66,7 @@ def processor() -> str:
 def machine() -> str:
     import torch
 
-    from primcache.runtime import library
+    from primcache.core import library
 
     onednn = library.loaded()
     build = f"oneDNN {onednn.version} ({onednn.isa})" if onednn else "no oneDNN"

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from primcache.events import Event, format_line
+from primcache.observe.events import Event, format_line
 
 LIMIT_SECONDS_PER_MILLION = 10.0
 LIMIT_MEMORY_GROWTH = 1.1

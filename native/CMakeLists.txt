@@ -19,29 +19,49 @@ find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h
 set(binding "${CMAKE_CURRENT_BINARY_DIR}/binding.c")
 add_custom_command(
   OUTPUT "${binding}"
-  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/emit_binding.py" "${binding}"
-  DEPENDS emit_binding.py primcache.h)
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/python/emit_binding.py" "${binding}"
+  DEPENDS python/emit_binding.py python/primcache.h)
 
-python_add_library(_native MODULE "${binding}"
-  kernel.cpp moves.cpp onednn.cpp plan.cpp row_stream.cpp shutdown.cpp special.cpp winograd.cpp)
-set_target_properties(_native PROPERTIES
-  SUFFIX ".abi3.so"
-  CXX_STANDARD 17
-  CXX_STANDARD_REQUIRED ON
-  CXX_VISIBILITY_PRESET hidden
-  SKIP_BUILD_RPATH ON)
-target_include_directories(_native PRIVATE .)
-target_include_directories(_native SYSTEM PRIVATE "${ONEDNN_INCLUDE_DIR}")
-target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-target_compile_options(_native PRIVATE
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(.)
+include_directories(SYSTEM "${ONEDNN_INCLUDE_DIR}")
+link_libraries(OpenMP::OpenMP_CXX)
+add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+  -fno-plt
   "-ffile-prefix-map=${CMAKE_CURRENT_SOURCE_DIR}=native"
   "-ffile-prefix-map=${CMAKE_CURRENT_BINARY_DIR}=build")
-
 if(PRIMCACHE_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(_native PRIVATE ${sanitizers} -g -fno-omit-frame-pointer)
-  target_link_options(_native PRIVATE ${sanitizers})
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp onednn/*.cpp python/*.cpp kernels/builds.cpp)
+python_add_library(_native MODULE "${binding}" ${sources})
+set_target_properties(_native PROPERTIES SUFFIX ".abi3.so" SKIP_BUILD_RPATH ON)
+target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+
+# Of an inline function that several objects have, the linker keeps the first copy. So the builds
+# go from the lowest instruction set up, and none can end up calling the code of a higher one.
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
+list(FILTER kernels EXCLUDE REGEX "builds\\.cpp$")
+function(build_kernels isa)
+  add_library(${isa} OBJECT ${kernels})
+  target_compile_definitions(${isa} PRIVATE PC_ISA=${isa})
+  # A kernel says where it fuses a multiplication and an addition, since torch's rounding matters.
+  target_compile_options(${isa} PRIVATE -ffp-contract=off ${ARGN})
+  target_link_libraries(_native PRIVATE $<TARGET_OBJECTS:${isa}>)
+  add_dependencies(_native ${isa})
+endfunction()
+build_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  build_kernels(avx2 -mavx2 -mfma -mf16c)
+  build_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()
 
 install(TARGETS _native DESTINATION primcache)

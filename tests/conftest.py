@@ -26,6 +26,7 @@ _DEFAULTS = {
     "verbose": 0,
     "verbose_file": None,
     "onednn_capacity": None,
+    "max_isa": os.environ.get("PRIMCACHE_MAX_ISA") or None,
 }
 
 

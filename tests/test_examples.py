@@ -12,34 +12,40 @@ import primcache
 ROOT = Path(__file__).parents[1]
 
 
-def onednn_calls(stats):
+def planned_calls(stats):
     return stats.calls - sum(stats.fallbacks.values())
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_example_runs_in_onednn(path, monkeypatch):
+@pytest.mark.parametrize(
+    "path",
+    sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples" / "demo.py"}),
+    ids=lambda path: path.stem,
+)
+def test_example_runs_plans(path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(path), "--small"])
     before = primcache.stats()
     runpy.run_path(str(path), run_name="__main__")
     during = primcache.stats() - before
-    assert onednn_calls(during) == during.calls > 0
+    assert planned_calls(during) == during.calls > 0
 
 
-def test_demo_explains_each_miss_and_bypass(capsys):
+def test_demo_explains_each_miss_and_bypass(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--small"])
     runpy.run_path(str(ROOT / "examples" / "demo.py"))
     printed = capsys.readouterr().out
     for expected in ("99 x hit", "100 x bypass:inplace", "miss:shape", "bypass:dynamic", "jit"):
         assert expected in printed
+    assert printed.count("on primcache:softmax") == printed.count("with the same outcomes") == 4
 
 
 def python_blocks(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
-def test_the_readmes_example_runs_in_onednn_and_prints_what_it_says(capsys):
+def test_the_readmes_example_runs_plans_and_prints_what_it_says(capsys):
     source, before = python_blocks("README.md"), primcache.stats()
     exec(source, {})
-    assert onednn_calls(primcache.stats() - before) == 9
+    assert planned_calls(primcache.stats() - before) == 9
     printed = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
     assert printed == re.findall(r"^# (.*)", source, re.MULTILINE)
 
@@ -49,4 +55,4 @@ def test_the_testing_pages_tests_pass(tmp_path):
     before, names = primcache.stats(), runpy.run_path(str(tmp_path / "page.py"))
     names["test_add_in_place"]()
     names["test_a_warm_cache_has_no_misses"]()
-    assert onednn_calls(primcache.stats() - before) > 2
+    assert planned_calls(primcache.stats() - before) > 2

@@ -4,11 +4,16 @@ from . import accuracy as accuracy
 from . import metrics as metrics
 from . import report as report
 from . import testing as testing
-from .events import Event as Event
+from .core.errors import FallbackError as FallbackError
+from .core.errors import InplaceError as InplaceError
 from .models.explanation import explain as explain
 from .models.optimization import optimize as optimize
 from .models.optimization import refresh as refresh
 from .models.optimization import restore as restore
+from .observe.counters import Stats as Stats
+from .observe.events import Event as Event
+from .observe.listeners import Recording as Recording
+from .observe.listeners import record as record
 from .ops.activations import elu as elu
 from .ops.activations import elu_ as elu_
 from .ops.activations import gelu as gelu
@@ -67,16 +72,11 @@ from .ops.softmax import log_softmax as log_softmax
 from .ops.softmax import log_softmax_ as log_softmax_
 from .ops.softmax import softmax as softmax
 from .ops.softmax import softmax_ as softmax_
-from .runtime.control import clear as clear
-from .runtime.control import configure as configure
-from .runtime.control import override as override
-from .runtime.control import stats as stats
-from .runtime.counters import Stats as Stats
-from .runtime.errors import FallbackError as FallbackError
-from .runtime.errors import InplaceError as InplaceError
-from .runtime.observers import Recording as Recording
-from .runtime.observers import record as record
-from .runtime.packing import PackedWeight as PackedWeight
-from .runtime.packing import pack as pack
+from .pytorch.control import clear as clear
+from .pytorch.control import configure as configure
+from .pytorch.control import override as override
+from .pytorch.control import stats as stats
+from .pytorch.packing import PackedWeight as PackedWeight
+from .pytorch.packing import pack as pack
 
 __version__: str

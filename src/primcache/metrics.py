@@ -10,7 +10,7 @@ try:
 except ImportError as error:
     raise ImportError("primcache.metrics needs the extra: primcache[prometheus]") from error
 
-from primcache.runtime.control import stats
+from primcache.pytorch.control import stats
 
 __all__ = ["Collector"]
 

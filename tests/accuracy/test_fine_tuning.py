@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 from support.model_families import VOCABULARY, bert_classifier
+from support.outcomes import onednn_runs
 
 import primcache
-from primcache.runtime import library
 
 STEPS = 50
 
@@ -52,7 +52,7 @@ def test_fifty_steps_on_unpadded_batches_track_eagers_loss(autocast, rtol):
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=0)
     assert actual[STEPS - 10 : STEPS].mean() < actual[:10].mean() / 4
     products = STEPS * sum(isinstance(each, torch.nn.Linear) for each in eager.modules())
-    if library.runs(autocast or torch.float32):
+    if onednn_runs(autocast or torch.float32):
         assert not spent.fallbacks
         assert spent.calls > 2 * products
     else:

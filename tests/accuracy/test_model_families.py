@@ -4,12 +4,12 @@ import pytest
 import torch
 from support import model_families
 from support.faults import broken_rules, scaled, with_gradient, with_output
+from support.outcomes import onednn_runs
 from torch import nn
 
 import primcache
 from primcache import accuracy
 from primcache.models.backend import compile_graph
-from primcache.runtime import library
 
 TOLERANCES: list[accuracy.Tolerance] = []
 """The project's own overrides. An entry that a check doesn't need fails its test."""
@@ -42,7 +42,7 @@ def test_optimize_passes(case, training, autocast):
     result = accuracy.check(*case, training=training, autocast=autocast, tolerances=TOLERANCES)
     assert_passes(result)
     products = len(product_names(case[0]))
-    if library.runs(autocast or torch.float32):
+    if onednn_runs(autocast or torch.float32):
         assert result.onednn_calls >= products
         assert set(result.fallbacks) <= {"slower"}  # without AVX-512, tanh-gelu is routed to torch
     else:

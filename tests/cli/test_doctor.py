@@ -4,7 +4,7 @@ from support.processes import run_python
 
 import primcache
 from primcache.cli import main
-from primcache.runtime import library
+from primcache.core import library
 
 
 def test_doctor_shows_library_isa_threads_and_dtypes():

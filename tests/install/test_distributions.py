@@ -10,7 +10,7 @@ import primcache
 
 SOFTMAX = """
 import json, torch, primcache
-from primcache.runtime import library
+from primcache.core import library
 
 x = torch.randn(64, 300)
 with primcache.override(strict=True), primcache.record() as recording:

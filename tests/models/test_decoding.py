@@ -11,7 +11,7 @@ from support.small_models import assert_same
 from torch import nn
 
 import primcache
-from primcache.runtime.rehearsal import Rehearsal
+from primcache.pytorch.run_builder import RunBuilder
 
 pytestmark = pytest.mark.usefixtures("few_threads")
 
@@ -85,14 +85,14 @@ def test_a_forked_worker_streams_after_its_parent():
 
 @torch.no_grad()
 def test_a_route_that_changes_during_a_first_call_leaves_no_trace(compile_model, monkeypatch):
-    compiled, input, rehearse = compile_model(Block()), torch.randn(1, 512), Rehearsal.call
+    compiled, input, add_call = compile_model(Block()), torch.randn(1, 512), RunBuilder.call
 
     def as_if_by_another_thread(*arguments):
         primcache.configure(route="fastest")
-        return rehearse(*arguments)
+        return add_call(*arguments)
 
     primcache.configure(route="onednn")
-    monkeypatch.setattr(Rehearsal, "call", as_if_by_another_thread)
+    monkeypatch.setattr(RunBuilder, "call", as_if_by_another_thread)
     compiled(input)
     with in_onednn(2):
         compiled(input)

@@ -10,7 +10,7 @@ from support.dense import assert_same_specials, assert_within, poisoned_results
 from support.outcomes import in_onednn
 
 import primcache
-from primcache.models.layers import attention
+from primcache.models.layers.attention import attention
 
 lengths = st.integers(2, 40) | st.sampled_from([64, 129])
 
@@ -86,8 +86,28 @@ def test_torch_takes_the_lengths_at_which_it_wins(queries, keys):
     query, (key, value) = torch.randn(1, 2, queries, 8), torch.randn(2, 1, 2, keys, 8)
     with primcache.record() as recording:
         actual = attention(query, key, value, None, None)
-    assert not recording.events
+    assert [(event.outcome, event.reason) for event in recording.events] == [("fallback", "slower")]
     assert torch.equal(actual, F.scaled_dot_product_attention(query, key, value))
+    with in_onednn():
+        actual = attention(query, key, value, None, None)
+    assert_attention(actual, query, key, value, None, None)
+
+
+def test_features_with_gaps_and_a_mask_for_whole_rows_are_staged():
+    query, key, value = torch.randn(3, 2, 2, 9, 16)[..., ::2]
+    mask = torch.randn(9, 1)
+    with in_onednn():
+        actual = attention(query, key, value, mask, None)
+    torch.testing.assert_close(actual, F.scaled_dot_product_attention(query, key, value, mask))
+
+
+def test_what_no_kernel_takes_is_counted_and_refused_under_strict():
+    tensors = torch.randn(3, 1, 2, 9, 8).double()
+    with primcache.record() as recording:
+        attention(*tensors, None, None)
+    assert [(event.op, event.reason) for event in recording.events] == [("attention", "dtype")]
+    with primcache.override(strict=True), pytest.raises(primcache.FallbackError):
+        attention(*tensors, None, None)
 
 
 def test_a_mask_of_the_wrong_shape_raises_as_in_eager():

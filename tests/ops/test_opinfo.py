@@ -8,9 +8,11 @@ import torch
 from support import opinfo
 from support.comparison import assert_matches, assert_same_bits, softmax_tolerances
 from support.opinfo import INFOS, invoke, label, mapped, name_of, ours
+from support.outcomes import on_route
+from support.pointwise import EVERY_ROUTE, NAMES, OWN_DTYPES
 
 import primcache
-from primcache.ops.table import OPERATORS
+from primcache.ops.table import PUBLIC
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -23,7 +25,10 @@ def _cases():
         for dtype in opinfo.dtypes_of(info):
             reason = KNOWN_FAILURES.get((label(info), dtype))
             marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
-            yield pytest.param(info, dtype, id=f"{label(info)}-{dtype}", marks=marks)
+            has_own_kernel = name_of(info) in NAMES and dtype in OWN_DTYPES
+            for route in EVERY_ROUTE if has_own_kernel else ["onednn"]:
+                name = f"{label(info)}-{dtype}-{route}"
+                yield pytest.param(info, dtype, route, id=name, marks=marks)
 
 
 def _widened(sample):
@@ -37,7 +42,7 @@ def _widened(sample):
 def _tolerances(info, sample, eager):
     """Softmax's stated bound, and that of products at their largest element; else the defaults."""
     name = name_of(info)
-    family = OPERATORS[name].family
+    family = PUBLIC[name].family
     if family == "softmax":
         length = sample.input.shape[sample.args[0]] if sample.input.dim() else 1
         return softmax_tolerances(eager.dtype, length, log=name == "log_softmax")
@@ -87,12 +92,12 @@ def _overwrites(sample):
     return sample.kwargs.get("inplace", False)
 
 
-@pytest.mark.parametrize(("info", "dtype"), list(_cases()))
-def test_reference_inputs(info, dtype):
+@pytest.mark.parametrize(("info", "dtype", "route"), list(_cases()))
+def test_reference_inputs(info, dtype, route):
     samples = list(info.reference_inputs("cpu", dtype))
     samples += [sample.noncontiguous() for sample in info.sample_inputs("cpu", dtype)]
     assert samples
-    with primcache.override(route="onednn"):
+    with on_route(route):
         for sample in samples:
             try:
                 _check(info, sample)
@@ -123,12 +128,13 @@ def _raised(function, sample):
 
 
 def test_every_operator_has_an_opinfo():
-    assert {name_of(info) for info in INFOS} == set(OPERATORS)
+    assert {name_of(info) for info in INFOS} == set(PUBLIC)
 
 
-def test_most_float32_samples_run_in_onednn():
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
+def test_most_float32_samples_run_a_plan(route):
     """``pytest -s`` shows the count."""
-    with primcache.override(route="onednn"), primcache.record() as recording:
+    with on_route(route), primcache.record() as recording:
         for info in INFOS:
             if torch.float32 not in info.supported_dtypes("cpu"):
                 continue
@@ -137,5 +143,5 @@ def test_most_float32_samples_run_in_onednn():
                 if not is_empty and sample.kwargs.get("rounding_mode") is None:
                     invoke(ours(info), sample)
     ran = sum(event.outcome != "fallback" for event in recording.events)
-    print(f"{ran} of {len(recording.events)} non-empty float32 samples ran in oneDNN")
+    print(f"{ran} of {len(recording.events)} non-empty float32 samples ran a plan")
     assert ran >= 0.8 * len(recording.events) > 0

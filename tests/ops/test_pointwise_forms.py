@@ -5,6 +5,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from support.comparison import assert_matches, assert_same_bits, bits, bytes_around
+from support.outcomes import on_route
 from support.pointwise import (
     BINARY,
     DTYPES,
@@ -32,7 +33,7 @@ def check_out_of_place(call, route):
     try:
         answer = call.answer()
     except (RuntimeError, TypeError, ValueError) as error:
-        with primcache.override(route=route), pytest.raises(type(error)):
+        with on_route(route), pytest.raises(type(error)):
             call.run()
         return
     before = [(bits(operand), operand._version) for operand in tensors_of(call)]
@@ -125,7 +126,7 @@ def test_cache_state_and_bypass_settings_never_change_a_bit(name, data, route):
     def results(**changes):
         first, *others = call.operands
         copy = torch.empty_strided(first.shape, first.stride()).copy_(first)
-        with primcache.override(route=route, **changes):
+        with on_route(route), primcache.override(**changes):
             return torch.stack([call.run(), call._replace(operands=(copy, *others)).in_place()])
 
     primcache.clear()
@@ -149,8 +150,9 @@ def test_out_may_be_an_operand_with_other_strides_on_a_dimension_of_one(route):
     assert torch.equal(out, expected)
 
 
-def test_alpha_is_not_rounded_to_16_bits():
+@pytest.mark.parametrize("route", ["fastest", "onednn"])
+def test_alpha_is_not_rounded_to_16_bits(route):
     input, other = torch.tensor([-5.09375] * 40).bfloat16(), torch.tensor(20.0).bfloat16()
-    with primcache.override(route="onednn"):
+    with primcache.override(route=route):
         actual = primcache.add(input, other, alpha=0.3)
     assert_matches(actual, input.add(other, alpha=0.3), input.double() + 6)

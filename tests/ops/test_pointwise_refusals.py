@@ -184,5 +184,6 @@ def test_equal_parameters_give_equal_bits_whichever_came_first(name, keyword):
 )
 def test_what_onednn_cannot_do_is_torchs_to_compute(call):
     before = primcache.stats()
-    assert_same_bits(call.run(), call.eager())
+    with primcache.override(route="onednn"):
+        assert_same_bits(call.run(), call.eager())
     assert (primcache.stats() - before).fallbacks == {"unimplemented": 1}

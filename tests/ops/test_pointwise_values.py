@@ -1,4 +1,4 @@
-"""The values on which raw oneDNN and torch part ways."""
+"""The values on which raw oneDNN, or a careless kernel of ours, and torch part ways."""
 
 import math
 import os
@@ -7,10 +7,20 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.outcomes import in_onednn
-from support.pointwise import BINARY, NAMES, SOFTMAXES, UNARY, Call, plain_call, poisoned, routed
+from support.outcomes import ISAS, in_our_kernel, on_route
+from support.pointwise import (
+    BINARY,
+    EVERY_ROUTE,
+    NAMES,
+    ROUTES,
+    SOFTMAXES,
+    UNARY,
+    Call,
+    plain_call,
+    poisoned,
+    routed,
+)
 
-from primcache.runtime import library
 from primcache.testing import strategies
 
 SWEEP_STEP = 1021 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 65521
@@ -24,24 +34,25 @@ VARIANTS = [
     ("softplus", {"threshold": 17}),
     ("hardtanh", {"min_val": 0.1, "max_val": 0.1}),
 ]
+BEYOND_ONEDNN = [
+    ("softplus", {"threshold": 1}),
+    ("softplus", {"beta": 0.01}),
+    ("elu", {"alpha": 1000.0}),
+]
 EDGES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-40, 3.4e38, -3.4e38, 1.0, 88.5, -99.0]
 
 
 def check_in_place_and_not(call):
     answer = call.answer()
-    out = poisoned(torch.empty_like(answer.eager))
-    with routed("onednn", call, answer):
-        call.run(out=out)
-    answer.check(out)
     first, *others = call.operands
-    with routed("onednn", call, answer):
-        result = call._replace(operands=(first.clone(), *others)).in_place()
-    answer.check(result)
-
-
-def skip_unless_it_runs(dtype):
-    if not library.runs(dtype):
-        pytest.skip(f"oneDNN has no {dtype} on this processor")
+    for route in EVERY_ROUTE:
+        out = poisoned(torch.empty_like(answer.eager))
+        with routed(route, call, answer):
+            call.run(out=out)
+        answer.check(out)
+        with routed(route, call, answer):
+            result = call._replace(operands=(first.clone(), *others)).in_place()
+        answer.check(result)
 
 
 @pytest.mark.parametrize(("name", "keywords"), VARIANTS, ids=str)
@@ -61,7 +72,8 @@ def test_each_edge_on_its_own(name, keywords):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("name", "keywords"), VARIANTS, ids=str)
 def test_every_16_bit_pattern(name, keywords, dtype):
-    skip_unless_it_runs(dtype)
+    if keywords.get("negative_slope", 0) > torch.finfo(dtype).max:
+        keywords = {"negative_slope": torch.finfo(dtype).max}  # torch would take a larger one
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     for part in (values[values.isfinite()], values[values.isinf()].repeat(32), values):
         check_in_place_and_not(Call(name, (part,), keywords))
@@ -100,15 +112,16 @@ def test_repair_reaches_every_slice_of_a_permuted_result():
     check_in_place_and_not(plain_call("relu", x))
 
 
-@given(st.sampled_from(NAMES), st.integers(1, 4), st.data())
-def test_large_tensors_on_any_number_of_threads(name, threads, data):
+@given(st.sampled_from(NAMES), st.integers(1, 4), st.data(), ROUTES)
+def test_large_tensors_on_any_number_of_threads(name, threads, data, route):
     torch.set_num_threads(threads)
-    shape = data.draw(st.sampled_from([(16411,), (3, 7001), (129, 131), (5, 67, 64)]))
+    shape = data.draw(st.sampled_from([(36411,), (3, 17001), (259, 131), (9, 67, 64)]))
     tensors = strategies.tensors(shape, special=True, broadcast=False)
     call = plain_call(name, data.draw(tensors), data.draw(tensors))
     answer = call.answer()
-    with in_onednn(2):
+    with routed(route, call, answer):
         answer.check(call.run())
+    with routed(route, call, answer):
         answer.check(call.in_place(), check_format=False)
 
 
@@ -129,6 +142,16 @@ def test_softmax_rows_of_edges(name, dim, length):
 @pytest.mark.parametrize("length", [1000, 50_000])
 def test_long_softmax_rows(name, scale, length):
     check_in_place_and_not(plain_call(name, torch.randn(3, length) * scale + 50))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(("name", "keywords"), VARIANTS + BEYOND_ONEDNN, ids=str)
+def test_our_kernel_has_every_function_on_a_tensor_with_gaps(name, keywords, isa):
+    values = torch.arange(-(2**31), 2**31, SWEEP_STEP).to(torch.int32).view(torch.float32)
+    values = torch.cat([values, torch.tensor(EDGES)]).repeat_interleave(2)[::2]
+    call = Call(name, (values,), keywords)
+    with on_route(isa), in_our_kernel("pointwise"):
+        call.answer().check(call.run())
 
 
 def test_all_zeros_do_not_pass_for_a_long_softmax():

@@ -8,7 +8,7 @@ from support.comparison import assert_matches
 from support.dense import poisoned_results
 from support.outcomes import in_onednn
 
-from primcache.models.layers import max_pool
+from primcache.models.layers.pooling import max_pool
 
 
 def pairs(low, high):
@@ -21,10 +21,11 @@ def pairs(low, high):
     pairs(1, 3),
     pairs(0, 2),
     st.sampled_from([0.0, math.nan, math.inf, -math.inf]),
+    st.sampled_from([torch.channels_last, torch.contiguous_format]),
 )
-def test_any_pooling(shape, window, stride, padding, corner):
+def test_any_pooling(shape, window, stride, padding, corner, memory_format):
     padding = tuple(min(pad, size // 2) for pad, size in zip(padding, window, strict=True))
-    input = torch.randn(shape).contiguous(memory_format=torch.channels_last) - 3
+    input = torch.randn(shape).contiguous(memory_format=memory_format) - 3
     input[0, 0, :4, :4] = corner
     with in_onednn(), poisoned_results():
         actual = max_pool(input, window, stride, padding)

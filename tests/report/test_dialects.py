@@ -14,7 +14,7 @@ from support.verbose_logs import (
 )
 
 from primcache import report
-from primcache.events import format_line
+from primcache.observe.events import format_line
 
 
 @pytest.mark.parametrize("stamp", ["", "1700000000000.250000,"])

@@ -61,7 +61,8 @@ for worker in workers: worker.join()
 
 
 def test_primcache_at_changing_lengths_beside_torch(tmp_path):
-    figures = run(tmp_path, TORCH + PRIMCACHE + "softmax(range(10, 50)); convolve([40] * 9)")
+    code = TORCH + PRIMCACHE + "softmax(range(10, 50)); convolve([40] * 9)"
+    figures = run(tmp_path, code, PRIMCACHE_ROUTE="onednn")
     assert [cache["layer"] for cache in figures["caches"]] == ["primcache", "onednn", "onednn"]
     finding = only(figures, "dynamic-shape")
     assert (finding["layer"], finding["primitive"]) == ("primcache", "softmax")
@@ -69,8 +70,14 @@ def test_primcache_at_changing_lengths_beside_torch(tmp_path):
     assert finding["sites"][0].startswith("<string>:")
 
 
+def test_nobody_is_told_to_pad_for_a_kernel_that_builds_nothing(tmp_path):
+    finding = only(run(tmp_path, PRIMCACHE + "softmax(range(10, 90))"), "dynamic-shape")
+    assert finding["advice"].startswith("Leave it")
+    assert "build" not in finding["summary"]
+
+
 def test_both_of_primcaches_caches_stop_thrashing_at_the_advised_capacities(tmp_path):
-    code = PRIMCACHE + "softmax(list(range(10, 22)) * 4)"
+    code = PRIMCACHE + "primcache.configure(route='onednn'); softmax(list(range(10, 22)) * 4)"
     small = {"PRIMCACHE_CAPACITY": "4", "PRIMCACHE_ONEDNN_CAPACITY": "4"}
     figures = run(tmp_path, code, PRIMCACHE_BYPASS_DYNAMIC="never", **small)
     thrashing = [finding for finding in figures["findings"] if finding["kind"] == "thrashing"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import primcache
-from primcache.runtime import library
+from primcache.core import library
 
 
 def test_the_newer_library_is_in_use():
@@ -17,7 +17,7 @@ def test_softmax_over_a_middle_axis_is_one_kernel_with_no_copy(name, shape, dim)
     x = torch.randn(shape)
     expected = getattr(torch, name)(x, dim)
     profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
-    with primcache.record() as recording, profile:
+    with primcache.override(route="onednn"), primcache.record() as recording, profile:
         result = getattr(primcache, name)(x, dim)
         getattr(primcache, name + "_")(x, dim)
 

@@ -16,7 +16,7 @@ EVICT_AND_LOOK_FOR_LEAKS = """
     import ctypes, gc, os
     from concurrent.futures import ThreadPoolExecutor
     import primcache
-    from primcache.runtime import native
+    from primcache.core import native
     from support.workload import mixed_calls
 
     def work():

@@ -9,7 +9,7 @@ import pytest
 from support.workload import mixed_calls
 
 import primcache
-from primcache.runtime import settings
+from primcache.core import settings
 
 THREADS = 8
 SETTINGS = {

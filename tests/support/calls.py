@@ -6,7 +6,7 @@ import torch
 from support.dense import by_torch
 
 import primcache
-from primcache.ops.table import OPERATORS
+from primcache.ops.table import PUBLIC
 
 
 class Call(NamedTuple):
@@ -22,12 +22,12 @@ class Call(NamedTuple):
         values = [torch.randn(shape).to(dtype) for shape in self.shapes]
         if self.name in ("log", "sqrt", "div"):
             values[-1] = values[-1].abs() + 0.5
-        elif OPERATORS[self.name].family == "activation":
+        elif PUBLIC[self.name].family == "activation":
             values[0] *= 4
         return [value.requires_grad_(requires_grad) for value in values]
 
     def _arguments(self, operands):
-        names = [name.rstrip("?") for name in OPERATORS[self.name].operands]
+        names = [name.rstrip("?") for name in PUBLIC[self.name].operands]
         return dict(zip(names[1:], operands[1:], strict=False)) | dict(self.options)
 
     def ours(self, *operands):
@@ -61,6 +61,6 @@ _BY_NAME = {
 }
 CALLS = [
     _BY_NAME.get(name) or call(name, *[(3, 5), (5,)][: len(op.operands)])
-    for name, op in OPERATORS.items()
+    for name, op in PUBLIC.items()
 ]
 WITH_IN_PLACE_FORM = [example for example in CALLS if hasattr(primcache, f"{example.name}_")]

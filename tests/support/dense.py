@@ -1,5 +1,6 @@
 """References and error bounds for products, convolutions and layer norm."""
 
+import copy
 import math
 from contextlib import contextmanager
 
@@ -7,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 from support.comparison import assert_same_format, in_float64
+from support.outcomes import onednn_runs
 from torch.testing._comparison import default_tolerances
 
 import primcache
-from primcache.runtime import execution, library, native
+from primcache.core.front import front
+from primcache.pytorch import compat, dispatch
 
 ACTIVATIONS = {
     **{name: getattr(F, name) for name in ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu")},
@@ -24,7 +27,7 @@ SPECIALS = [math.nan, math.inf, -math.inf, 5e37, -3e38, 1e20, -1e20, 100.0, -100
 STEEPEST_SLOPE = 1.5
 """Of any activation: hardswish has it, at 3."""
 
-DTYPES = [dtype for dtype in native.DTYPES if library.runs(dtype)]
+DTYPES = list(filter(onednn_runs, (torch.float32, torch.bfloat16, torch.float16)))
 dtypes = st.sampled_from(DTYPES)
 activations = st.none() | st.sampled_from(sorted(ACTIVATIONS))
 sides = st.integers(1, 5) | st.sampled_from([7, 8, 16, 17, 33, 64, 65])
@@ -88,12 +91,13 @@ def misaligned(tensor):
 @contextmanager
 def poisoned_results():
     """Results start out as NaN, so that an element that no kernel wrote can't look right."""
-    allocate = execution.allocate
-    execution.allocate = lambda *meta: allocate(*meta).fill_(math.nan)
+    probes = copy.copy(compat.PROBES)
+    probes.allocate = lambda *form: compat.allocate(*form).fill_(math.nan)
+    front.connect(probes, dispatch.Hooks())
     try:
         yield
     finally:
-        execution.allocate = allocate
+        front.connect(compat.PROBES, dispatch.Hooks())
 
 
 def weight_for(packed, weight):

@@ -7,7 +7,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import primcache
-from primcache.ops.table import OPERATORS
+from primcache.ops.table import PUBLIC
 
 _IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
 
@@ -19,7 +19,7 @@ def name_of(info):
 INFOS = [
     info
     for info in op_db
-    if name_of(info) in OPERATORS and info.variant_test_name != "triton_optimized"  # CUDA only
+    if name_of(info) in PUBLIC and info.variant_test_name != "triton_optimized"  # CUDA only
 ]
 
 

@@ -8,16 +8,17 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 from support.comparison import assert_matches, in_float64, softmax_tolerances
+from support.outcomes import ISAS, assert_ran_in_onednn, on_route, onednn_runs
 
 import primcache
-from primcache.ops.table import OPERATORS
-from primcache.runtime import library
+from primcache.core import library
+from primcache.ops.table import PUBLIC
 from primcache.testing import strategies
 
 FAMILIES = ("softmax", "activation", "elementwise")
-NAMES = [name for name, op in OPERATORS.items() if op.family in FAMILIES]
-SOFTMAXES = [name for name in NAMES if OPERATORS[name].family == "softmax"]
-BINARY = [name for name in NAMES if len(OPERATORS[name].operands) == 2]
+NAMES = [name for name, op in PUBLIC.items() if op.family in FAMILIES]
+SOFTMAXES = [name for name in NAMES if PUBLIC[name].family == "softmax"]
+BINARY = [name for name in NAMES if len(PUBLIC[name].operands) == 2]
 UNARY = [name for name in NAMES if name not in SOFTMAXES + BINARY]
 
 FLOATS = st.sampled_from([torch.float32] * 4 + [torch.bfloat16] * 2 + [torch.half, torch.double])
@@ -25,7 +26,13 @@ DTYPES = FLOATS | st.sampled_from([torch.bool, torch.uint8, torch.int32, torch.i
 NUMBERS = st.sampled_from([2, -3, 0, 0.1, -2.5, True, 2**40 + 1, 7e4, 1e-50, 1e300]) | (
     strategies.special_values()
 )
-ROUTES = st.sampled_from(["onednn", "onednn", "fastest"])
+EVERY_ROUTE = ["onednn", "fastest", *(isa for isa in ISAS if isa != "avx2")]
+"""oneDNN, the default settings, and each other build of our kernels."""
+ROUTES = st.sampled_from(["onednn", "fastest", *EVERY_ROUTE])
+OWN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MAY_STAY_IN_ONEDNN = ["gelu", "softplus"]
+if library.has_avx512():
+    _MAY_STAY_IN_ONEDNN += ["elu", "mish", "sigmoid", "tanh", "exp", "log", "sqrt"]
 
 # Values that oneDNN takes, by the attribute's name in the operator table.
 _ATTRIBUTES = {
@@ -56,7 +63,7 @@ class Call(NamedTuple):
         return self.run("_")
 
     def eager(self):
-        is_activation = OPERATORS[self.name].family == "activation"
+        is_activation = PUBLIC[self.name].family == "activation"
         function = getattr(F if is_activation else torch, self.name)
         return function(*self.operands, **self.keywords)
 
@@ -86,13 +93,13 @@ class Answer(NamedTuple):
 def plain_call(name, *operands):
     """A call with default parameters, which takes as many of `operands` as the operator has."""
     keywords = {"dim": -1} if name in SOFTMAXES else {}
-    return Call(name, operands[: len(OPERATORS[name].operands)], keywords)
+    return Call(name, operands[: 1 + (name in BINARY)], keywords)
 
 
 def keywords_for(name, rank, without=()):
     rank = max(rank, 1)
     values = {**_ATTRIBUTES, "dim": st.just(-1) | st.integers(-rank, rank - 1)}
-    attributes = OPERATORS[name].attributes
+    attributes = PUBLIC[name].attributes
     return st.fixed_dictionaries({key: values[key] for key in attributes if key not in without})
 
 
@@ -119,12 +126,12 @@ def calls(draw, name, dtypes=FLOATS, min_side=1, writable=False):
 
 @contextmanager
 def routed(route, call, answer):
-    """Runs one call on a route, and asserts that it falls back only where it has reason to."""
-    with primcache.override(route=route), primcache.record() as recording:
+    """Runs one call on a route. Asserts whose kernel ran, or that it had reason to fall back."""
+    with on_route(route), primcache.record() as recording:
         yield recording
     (event,) = recording.events
-    reasons = set()
-    if not library.runs(answer.eager.dtype):
+    dtype, reasons = answer.eager.dtype, set()
+    if not (onednn_runs(dtype) if route == "onednn" else dtype in OWN_DTYPES):
         reasons.add("dtype")
     if not answer.eager.numel():
         reasons.add("empty")
@@ -133,9 +140,10 @@ def routed(route, call, answer):
     if reasons:
         assert event.outcome == "fallback", event
         assert event.reason in reasons, event
-    elif route == "onednn" or event.reason != "slower":
-        assert event.outcome != "fallback", event
-        assert event.impl.startswith("jit"), event
+    elif route == "onednn" or (call.name in _MAY_STAY_IN_ONEDNN and event.impl.startswith("jit")):
+        assert_ran_in_onednn(event)
+    else:
+        assert event.impl == f"primcache:{'softmax' if call.name in SOFTMAXES else 'pointwise'}"
 
 
 def poisoned(tensor):

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from primcache import report
-from primcache.events import LINE_EVENTS, Event, format_line
+from primcache.observe.events import LINE_EVENTS, Event, format_line
 
 BUILD_MS, HIT_MS, EXEC_MS = 0.5, 0.015625, 2.25
 

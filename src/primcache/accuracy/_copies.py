@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from primcache.accuracy._values import tensors
+from primcache.pytorch import compat
 
 Inputs = tuple[Any, ...] | Mapping[str, Any]
 Conversion = Callable[[Tensor], Tensor]
@@ -37,7 +38,7 @@ class Subject(NamedTuple):
         model, inputs = copy.deepcopy((self.model, self.inputs), memo)
         model.zero_grad()
         # Module.to would turn complex parameters real, and takes no function.
-        return Subject(model._apply(convert), inputs)
+        return Subject(compat.convert_tensors(model, convert), inputs)
 
     def tensors(self, *, buffers: bool = True) -> list[Tensor]:
         given = [*self.model.parameters(), *tensors(self.inputs, "").values()]

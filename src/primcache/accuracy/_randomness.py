@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from primcache.pytorch.compat import TorchDispatchMode
 
 _SEED = 0
 _DRAWING_OPERATORS = {

@@ -9,7 +9,7 @@ import torch
 from primcache.accuracy._copies import Subject, widen
 from primcache.accuracy._randomness import Recorder, Replayer
 from primcache.accuracy._run import Conditions, Run, run
-from primcache.runtime.control import override
+from primcache.pytorch.control import override
 
 
 def run_eager(subject: Subject, conditions: Conditions) -> Run:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from primcache.accuracy._table import render
 from primcache.accuracy._tolerance import Tolerance
-from primcache.runtime.operator import dtype_name
+from primcache.pytorch.tensors import dtype_of
 
 Status = Literal["pass", "fail_accuracy", "nondeterministic", "fail_to_run"]
 
@@ -93,4 +93,4 @@ def _plain_comparison(comparison: Comparison) -> dict[str, Any]:
 
 def _plain_tolerance(tolerance: Tolerance) -> dict[str, Any]:
     values = {each.name: getattr(tolerance, each.name) for each in fields(tolerance)}
-    return values | {"dtype": tolerance.dtype and dtype_name(tolerance.dtype)}
+    return values | {"dtype": tolerance.dtype and dtype_of(tolerance.dtype).name}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -15,8 +14,9 @@ from torch import Tensor, nn
 from primcache.accuracy._copies import Subject
 from primcache.accuracy._randomness import seeded
 from primcache.accuracy._values import frozen, identical, snapshot, tensors
-from primcache.runtime.control import stats
-from primcache.runtime.counters import Stats
+from primcache.observe.counters import Stats
+from primcache.pytorch import compat
+from primcache.pytorch.control import stats
 
 Candidate = Callable[[Any], Callable[..., Any]]
 Trace = list[tuple[str, list[Tensor]]]
@@ -80,7 +80,7 @@ def run(
     autocast = torch.autocast(device.type, conditions.autocast, enabled=bool(conditions.autocast))
     with ExitStack() as hooks, seeded(device), torch.set_grad_enabled(conditions.training):
         trace = _watch(holder, hooks) if conditions.traced else []
-        with mode or nullcontext(), _compiler_heeding_hooks():
+        with mode or nullcontext(), compat.dynamo_heeding_hooks():
             with autocast:
                 output = function(**inputs) if isinstance(inputs, Mapping) else function(*inputs)
             results = snapshot(output, "output")
@@ -105,12 +105,6 @@ def _holder(model: nn.Module, function: object) -> nn.Module:
     if isinstance(function, nn.Module) and model not in function.modules():
         return function
     return model
-
-
-def _compiler_heeding_hooks() -> AbstractContextManager[Any]:
-    """Otherwise a graph compiled now would serve the traced run too, which would see nothing."""
-    dynamo = sys.modules.get("torch._dynamo")
-    return dynamo.config.patch(skip_nnmodule_hook_guards=False) if dynamo else nullcontext()
 
 
 def _backward(output: Any) -> Tensor:

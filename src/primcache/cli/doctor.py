@@ -16,8 +16,10 @@ def doctor() -> None:
     import primcache
 
     try:
-        from primcache.runtime import library, native, settings
-        from primcache.runtime.operator import dtype_name
+        from primcache.core import library, native, settings
+        from primcache.core.dtypes import FLOATS, DType
+        from primcache.kernels import processor
+        from primcache.pytorch import control as control  # applies the settings
 
         onednn = library.loaded()
     except (RuntimeError, ValueError) as error:
@@ -30,8 +32,8 @@ def doctor() -> None:
         is_right = torch.allclose(primcache.softmax(scores), scores.softmax(-1))
     (event,) = recording.events
     dtypes = (
-        f"{dtype_name(dtype)} {'in oneDNN' if library.runs(dtype) else 'falls back'}"
-        for dtype in (*native.DTYPES, torch.float64)
+        f"{dtype} {'in oneDNN' if library.runs(dtype) else 'falls back'}"
+        for dtype in (*FLOATS, DType("float64", 8))
     )
     verdict = "matches" if is_right else "DIFFERS from"
     config = settings.current()
@@ -40,6 +42,7 @@ def doctor() -> None:
         "torch": torch.__version__,
         "library": f"oneDNN {onednn.version}, OpenMP, {onednn.path}",
         "ISA": onednn.isa,
+        "own kernels": f"{settings.ISAS[processor.isa()]}, in float32, bfloat16 and float16",
         "threads": torch.get_num_threads(),
         "dtypes": ", ".join(dtypes),
         "oneDNN cache": f"{native.onednn_capacity()} primitives",

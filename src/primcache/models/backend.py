@@ -6,17 +6,28 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from primcache.models.graph import attention, channels, fuse, gather, lower, simplify
+from primcache.models import registry
+from primcache.models.graph import channels, fuse, gather, nodes, projections, simplify
+from primcache.models.layers import LAYERS
+from primcache.pytorch.compat import is_erased
+
+
+def _lower_layers(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if nodes.form(node) is not None:
+            for layer in LAYERS.values():
+                if layer.lower and not is_erased(node):
+                    layer.lower(node)
+
 
 _PASSES = (
     simplify.drop_idle_dropout,
     simplify.recognise_gelu,
-    lower.lower_layers,
+    _lower_layers,
     fuse.fuse_epilogues,
-    attention.join_projections,
-    attention.lower_attention,
+    projections.join_projections,
     channels.keep_channels_last,
     simplify.drop_float_inputs,
     gather.gather_runs,
@@ -30,12 +41,13 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[object]) -> Call
     looked up by the tensors that arrive with each call. The rewritten nodes are differentiable,
     which spares tracing a backward graph.
     """
+    registry.watch_optimizers()
     given = module.graph.find_nodes(op="placeholder")
     for rewrite in _PASSES:
         rewrite(module.graph)
     module.graph.lint()
     module.recompile()
-    forward, is_read = module.forward, [not node._erased for node in given]
+    forward, is_read = module.forward, [not is_erased(node) for node in given]
 
     def run(*inputs: object) -> Any:
         # Dynamo leaves out the inputs that the rewrites erased, unless it gave us a copy.

@@ -5,10 +5,12 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from primcache.core import library
 from primcache.models import modules, registry
 from primcache.models.modules import Optimized
 from primcache.models.optimization import walk
-from primcache.runtime import library
+from primcache.pytorch import compat
+from primcache.pytorch.tensors import dtype_of
 
 
 def explain(model: nn.Module) -> str:
@@ -42,7 +44,7 @@ def _why_left(module: nn.Module, parent: nn.Module | None) -> str | None:
     for weight in module.parameters(recurse=False):
         if not weight.is_cpu:
             return f"its weight is on {weight.device}"
-        if not library.runs(weight.dtype):
+        if not library.runs(dtype_of(weight.dtype)):
             return f"oneDNN has no {weight.dtype} here"
     return None
 
@@ -55,11 +57,11 @@ def _takes_fast_path(layer: nn.TransformerEncoderLayer) -> bool:
         and not layer.training
         and attention.batch_first
         and attention.in_proj_bias is not None
-        and attention._qkv_same_embed_dim
+        and compat.has_one_width(attention)
         and attention.num_heads % 2 == 0
         and layer.activation_relu_or_gelu
         and layer.norm1.eps == layer.norm2.eps
-        and not any(inner._forward_hooks or inner._forward_pre_hooks for inner in layer.modules())
+        and not any(map(compat.has_forward_hooks, layer.modules()))
     )
 
 

@@ -7,62 +7,20 @@ same name whose ``forward`` calls primcache.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-import primcache
-from primcache.models import layers
-
-Forward = Callable[[Any, Tensor], Tensor]
+from primcache.models import registry
+from primcache.models.layers import FORWARDS
+from primcache.models.layers.layer import Forward
+from primcache.pytorch.compat import count_dispatch_modes, is_jit_tracing
 
 _FORMAT_VERSION = 1
-
-
-def _convolution(module: Any, input: Tensor) -> Tensor:
-    padding = module.padding
-    if module.padding_mode != "zeros":
-        amounts = module._reversed_padding_repeated_twice
-        input, padding = F.pad(input, amounts, mode=module.padding_mode), 0
-    geometry = module.stride, padding, module.dilation, module.groups
-    return layers.convolution(input, module.weight, module.bias, geometry)
-
-
-def _gelu_tanh(_: Any, input: Tensor) -> Tensor:
-    return primcache.gelu(input, "tanh")
-
-
-# By name, so that transformers need not be imported, or even installed.
-_FORWARDS: dict[str, Forward] = {
-    "torch.Linear": lambda module, input: layers.linear(input, module.weight, module.bias),
-    "torch.Conv1d": _convolution,
-    "torch.Conv2d": _convolution,
-    "torch.Conv3d": _convolution,
-    "torch.LayerNorm": lambda module, input: primcache.layer_norm(
-        input, module.normalized_shape, module.weight, module.bias, module.eps
-    ),
-    "torch.ELU": lambda module, input: primcache.elu(input, module.alpha, module.inplace),
-    "torch.GELU": lambda module, input: primcache.gelu(input, module.approximate),
-    "torch.Mish": lambda module, input: primcache.mish(input, module.inplace),
-    "torch.Softplus": lambda module, input: primcache.softplus(
-        input, module.beta, module.threshold
-    ),
-    "transformers.Conv1D": lambda module, input: layers.linear(
-        input, module.weight, module.bias, transposed=True
-    ),
-    "transformers.GELUActivation": lambda _, input: primcache.gelu(input),
-    "transformers.GELUTanh": _gelu_tanh,
-    "transformers.NewGELUActivation": _gelu_tanh,
-    "transformers.FastGELUActivation": _gelu_tanh,
-    "transformers.MishActivation": lambda _, input: primcache.mish(input),
-}
 
 
 class Optimized:
@@ -77,13 +35,14 @@ class Optimized:
 
 def _known_base(cls: type) -> tuple[Any, Forward] | None:
     for base in cls.__mro__:
-        forward = _FORWARDS.get(f"{base.__module__.partition('.')[0]}.{base.__name__}")
+        forward = FORWARDS.get(f"{base.__module__}.{base.__name__}")
         if forward and not issubclass(base, Optimized) and "forward" in vars(base):
             return base, forward
     return None
 
 
 def optimized_class(original: Any) -> Any:
+    registry.watch_optimizers()
     return _subclass(original)
 
 
@@ -97,7 +56,7 @@ def _subclass(original: Any) -> Any:
     @functools.wraps(original.forward)
     def forward(self: nn.Module, *positional: Any, **named: Any) -> Any:
         # A tracer gets torch's own operators, and so does anything but a single plain tensor.
-        if is_dynamo_compiling() or _is_tracing() or _len_torch_dispatch_stack():
+        if is_dynamo_compiling() or is_jit_tracing() or count_dispatch_modes():
             return original.forward(self, *positional, **named)
         given = (*positional, *named.values()) if named else positional
         if len(given) != 1 or type(given[0]) not in (Tensor, nn.Parameter):

@@ -6,6 +6,7 @@ Nothing here keeps a weight alive, or holds a weak reference to a parameter, whi
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
@@ -15,14 +16,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from primcache.runtime import library
-from primcache.runtime.dispatch import is_plain
-from primcache.runtime.layout import Meta
-from primcache.runtime.packing import PackedWeight
+from primcache.core import library
+from primcache.core.front import front
+from primcache.pytorch import compat
+from primcache.pytorch.packing import PackedWeight
+from primcache.pytorch.tensors import dtype_of, meta_of, over
 
 
 class Derivation(NamedTuple):
@@ -30,6 +31,9 @@ class Derivation(NamedTuple):
 
     weight: Callable[..., Tensor]
     bias: Callable[..., Tensor | None] | None = None
+
+
+AS_STORED = Derivation(lambda weight: weight)
 
 
 class Source(NamedTuple):
@@ -72,8 +76,7 @@ def current(
     try:
         for tensor in parameters:
             if type(tensor) is Parameter:
-                address = tensor.const_data_ptr()  # type: ignore[attr-defined]
-                stamp += (id(tensor), tensor._version, address)
+                stamp += (id(tensor), compat.version(tensor), compat.address(tensor))
                 stamp += (tensor.dtype, tensor.shape, tensor.stride())
             elif tensor is None:
                 stamp.append(None)
@@ -86,21 +89,21 @@ def current(
     entry = _entries.get(key)
     if entry and entry.stamp == stamp:
         return entry
-    if not library.runs(parameters[0].dtype) or not all(map(_is_tracked, parameters)):
+    if not library.runs(dtype_of(parameters[0].dtype)) or not all(map(_is_tracked, parameters)):
         return None
     with _lock, torch.inference_mode(False), torch.no_grad():
         return _derive(key, stamp, parameters, statistics, settings)
 
 
 def _is_tracked(tensor: Tensor | None) -> bool:
-    return tensor is None or (is_plain(tensor) and not tensor.is_inference())
+    return tensor is None or (front.is_plain(tensor) and not tensor.is_inference())
 
 
 def _bytes_of(tensor: Tensor) -> tuple[torch.dtype, bytes]:
     """Several times cheaper to compare than the tensor itself."""
-    if not is_plain(tensor) or not tensor.is_contiguous():
+    if not front.is_plain(tensor) or not tensor.is_contiguous():
         raise RuntimeError("expected a contiguous CPU tensor")
-    return tensor.dtype, string_at(tensor.const_data_ptr(), tensor.nbytes)  # type: ignore[attr-defined]
+    return tensor.dtype, string_at(compat.address(tensor), tensor.nbytes)
 
 
 def _derive(
@@ -121,15 +124,15 @@ def _derive(
     def read_weight() -> Tensor:
         return derivation.weight(*sources())
 
-    weight = PackedWeight(read_weight, Meta.of(read_weight()), of_model=True)
+    weight = PackedWeight(read_weight, meta_of(read_weight()), of_model=True)
     bias = derivation.bias(*sources()) if derivation.bias else None
     entry = _entries[key] = Entry(weight, bias, stamp)
     for tensor in parameters:
         if tensor is not None:
-            storage = tensor.untyped_storage()
-            if storage._cdata not in _keys_by_storage:
-                weakref.finalize(storage, _storage_died, storage._cdata).atexit = False
-            _keys_by_storage.setdefault(storage._cdata, set()).add(key)
+            storage = compat.storage_id(tensor)
+            if storage not in _keys_by_storage:
+                weakref.finalize(tensor.untyped_storage(), _storage_died, storage).atexit = False
+            _keys_by_storage.setdefault(storage, set()).add(key)
     return entry
 
 
@@ -138,14 +141,13 @@ def _weak_reader(tensor: Tensor | None) -> Callable[[], Tensor | None]:
     if tensor is None:
         return lambda: None
     storage = weakref.ref(tensor.untyped_storage())
-    meta, offset = Meta.of(tensor), tensor.storage_offset()
+    meta, offset = meta_of(tensor), int(tensor.storage_offset())
 
     def read() -> Tensor:
         alive = storage()
         if alive is None:
             raise RuntimeError("a model's weight was replaced while a call was using it")
-        view = torch.empty(0, dtype=meta.dtype, device="cpu")
-        return view.set_(alive, offset, meta.shape, meta.strides)
+        return over(alive, offset, meta)
 
     return read
 
@@ -158,7 +160,7 @@ def _storage_died(storage: int) -> None:
 
 def _keys_of(tensors: Iterable[Tensor]) -> set[tuple[int, Derivation]]:
     plain = (tensor for tensor in tensors if type(tensor) in (Parameter, Tensor))
-    storages = [t.untyped_storage()._cdata for t in plain if t.layout is torch.strided]
+    storages = [compat.storage_id(t) for t in plain if t.layout is torch.strided]
     return set().union(*(_keys_by_storage.get(storage, ()) for storage in storages))
 
 
@@ -178,11 +180,17 @@ def packed_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(entry.weight.nbytes for entry in entries if entry)
 
 
-@_disable_dynamo
+@compat.hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     # Fused optimisers write without moving the version counter.
     if _entries:
         forget(tensor for group in optimizer.param_groups for tensor in group["params"])
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Hooks into every optimiser of the process, once there is a model that needs it."""
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _replace_lock() -> None:
@@ -190,5 +198,4 @@ def _replace_lock() -> None:
     _lock = threading.RLock()
 
 
-register_optimizer_step_post_hook(_after_step)
 os.register_at_fork(after_in_child=_replace_lock)

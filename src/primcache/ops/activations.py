@@ -1,16 +1,15 @@
-"""The activations. Each guard lists the inputs on which oneDNN's kernel agrees with torch."""
+"""The activations."""
 
 from __future__ import annotations
-
-import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from primcache.ops.arguments import LARGEST, canonical, is_real, require, scalar
+from primcache.core.errors import require
+from primcache.core.operator import Operator
+from primcache.ops.arguments import is_real, scalar
 from primcache.ops.unary import (
-    Eltwise,
     FunctionWithInplace,
     call_activation,
     function,
@@ -18,63 +17,19 @@ from primcache.ops.unary import (
     inplace_function,
     unary,
 )
-from primcache.runtime.operator import Operator
-from primcache.runtime.program import Algorithm, Guard
-from primcache.runtime.shortcut import call
+from primcache.pytorch.dispatch import call
 
 _aten = torch.ops.aten
-_nn = torch._C._nn
-
-# oneDNN clamps with min and max instructions, which drop a NaN but raise the invalid flag.
-_NO_NAN = Guard(flagged=True)
-_FINITE = Guard(-LARGEST, LARGEST)
 
 
-def _clip(low: float, high: float) -> Eltwise:
+def _clip(low: float, high: float) -> tuple[str, float, float]:
     require(is_real(low) and is_real(high) and low <= high, "bounds that float32 can't order")
-    return Eltwise(Algorithm("eltwise_clip", canonical(low), canonical(high)), _NO_NAN, "always")
+    return "clip", low, high
 
 
-def _hardtanh_into(input: Tensor, low: float, high: float, out: Tensor) -> object:
-    if low > high:
-        return out.copy_(F.hardtanh(input, low, high))
-    return input.clamp_(low, high) if out is input else _nn.hardtanh(input, low, high, out=out)
-
-
-def _leaky_relu(slope: float) -> Eltwise:
-    require(is_real(slope), "a slope that is no finite number")
-    # A slope that is 0 in float32 makes it relu, where torch gives NaN for -inf.
-    guard = _FINITE if abs(slope) < 1e-37 else None
-    return Eltwise(Algorithm("eltwise_relu", canonical(slope)), guard)
-
-
-def _elu(alpha: float) -> Eltwise:
-    require(is_real(alpha) and abs(alpha) <= 16, "alpha above 16 magnifies oneDNN's rounding")
-    return Eltwise(Algorithm("eltwise_elu", canonical(alpha)))
-
-
-def _gelu(approximate: str) -> Eltwise:
+def _gelu(approximate: str) -> tuple[str]:
     require(approximate in ("none", "tanh"), "an unknown approximation")
-    if approximate == "tanh":
-        return Eltwise(Algorithm("eltwise_gelu_tanh"), slower="without avx512")
-    # The kernel overflows from half of float32's range on, and gives NaN for infinity. So does
-    # eager, but only on contiguous tensors, which it hands to its own oneDNN.
-    return Eltwise(Algorithm("eltwise_gelu_erf"), guard_unless_contiguous=Guard(high=LARGEST / 4))
-
-
-def _softplus(beta: float, threshold: float) -> Eltwise:
-    require(is_real(beta) and abs(beta) >= 0.5, "a small beta magnifies oneDNN's rounding")
-    # oneDNN has no threshold. Past 17, the two branches agree to float32's precision.
-    require(is_real(threshold) and threshold >= 17, "oneDNN has no threshold below 17")
-    # The range of beta * input in which both agree.
-    low, high = (-LARGEST / 2, LARGEST / 2) if abs(beta) > 1 else (-math.inf, math.inf)
-    if abs(beta) < 1:
-        low = -16  # oneDNN's error grows with the distance from 0, and is then divided by beta
-    if threshold > 88:
-        high = 88  # eager's exponential overflows short of the threshold
-    is_whole = math.isinf(low) and math.isinf(high)
-    guard = None if is_whole else Guard(min(low / beta, high / beta), max(low / beta, high / beta))
-    return Eltwise(Algorithm("eltwise_soft_relu", canonical(beta)), guard)
+    return ("gelu_tanh" if approximate == "tanh" else "gelu",)
 
 
 def _silu_backward(gradient: Tensor, input: Tensor) -> Tensor:
@@ -93,99 +48,61 @@ def _mish_backward(gradient: Tensor, input: Tensor) -> Tensor:
 
 RELU = unary(
     "relu",
-    Eltwise(Algorithm("eltwise_relu"), _NO_NAN, "always"),
     torch.relu,
     lambda gradient, result: _aten.threshold_backward(gradient, result, 0),
     reads="result",
-    into=lambda input, out: input.relu_() if out is input else torch.clamp_min(input, 0, out=out),
 )
 RELU6 = unary(
     "relu6",
-    _clip(0, 6),
     F.relu6,
     lambda gradient, input: _aten.hardtanh_backward(gradient, input, 0, 6),
-    into=lambda input, out: _hardtanh_into(input, 0, 6, out),
+    function=lambda: _clip(0, 6),
 )
 LEAKY_RELU = unary(
     "leaky_relu",
-    _leaky_relu,
     F.leaky_relu,
     lambda gradient, input, slope: _aten.leaky_relu_backward(gradient, input, slope, False),
-    into=_nn.leaky_relu,
     parameters={"negative_slope": "Scalar"},
 )
 ELU = unary(
     "elu",
-    _elu,
     F.elu,
     lambda gradient, input, alpha: _aten.elu_backward(gradient, alpha, 1, 1, False, input),
-    into=_nn.elu,
     parameters={"alpha": "Scalar"},
 )
 GELU: Operator = unary(
     "gelu",
-    _gelu,
-    lambda input, approximate, **out: F.gelu(input, approximate=approximate, **out),
+    lambda input, approximate: F.gelu(input, approximate=approximate),
     lambda gradient, input, form: _aten.gelu_backward(gradient, input, approximate=form),
+    function=_gelu,
     parameters={"approximate": "str"},
     casts_result=False,
 )
-SILU = unary(
-    "silu",
-    Eltwise(Algorithm("eltwise_swish", 1.0), slower="with avx512"),
-    F.silu,
-    _silu_backward,
-    into=_nn.silu,
-)
-MISH: Operator = unary(
-    "mish", Eltwise(Algorithm("eltwise_mish")), F.mish, _mish_backward, into=_nn.mish
-)
+SILU = unary("silu", F.silu, _silu_backward)
+MISH: Operator = unary("mish", F.mish, _mish_backward)
 SIGMOID = unary(
-    "sigmoid",
-    Eltwise(Algorithm("eltwise_logistic")),
-    torch.sigmoid,
-    _aten.sigmoid_backward,
-    reads="result",
-    promotes_integers=True,
+    "sigmoid", torch.sigmoid, _aten.sigmoid_backward, reads="result", promotes_integers=True
 )
-TANH = unary(
-    "tanh",
-    Eltwise(Algorithm("eltwise_tanh"), slower="without avx512"),
-    torch.tanh,
-    _aten.tanh_backward,
-    reads="result",
-    promotes_integers=True,
-)
+TANH = unary("tanh", torch.tanh, _aten.tanh_backward, reads="result", promotes_integers=True)
 SOFTPLUS = unary(
     "softplus",
-    _softplus,
     F.softplus,
     _aten.softplus_backward,
     parameters={"beta": "Scalar", "threshold": "Scalar"},
     casts_result=False,
 )
-HARDSWISH = unary(
-    "hardswish",
-    # Eager multiplies by up to 6 before it divides, and overflows there.
-    Eltwise(Algorithm("eltwise_hardswish", 1 / 6, 0.5), Guard(high=LARGEST / 8), "always"),
-    F.hardswish,
-    _aten.hardswish_backward,
-    into=_nn.hardswish,
-)
+HARDSWISH = unary("hardswish", F.hardswish, _aten.hardswish_backward)
 HARDSIGMOID = unary(
     "hardsigmoid",
-    Eltwise(Algorithm("eltwise_hardsigmoid", 1 / 6, 0.5), _NO_NAN, "in place"),
     F.hardsigmoid,
     # torch's own hardsigmoid_backward has no derivative.
     lambda gradient, input: _aten.hardtanh_backward(gradient / 6, input, -3, 3),
-    into=_nn.hardsigmoid,
 )
 HARDTANH = unary(
     "hardtanh",
-    _clip,
     F.hardtanh,
     _aten.hardtanh_backward,
-    into=_hardtanh_into,
+    function=_clip,
     parameters={"min_val": "Scalar", "max_val": "Scalar"},
 )
 OPERATORS: tuple[Operator, ...] = (
@@ -207,7 +124,7 @@ tanh, tanh_ = function(TANH), inplace_function(TANH)
 def leaky_relu(
     input: Tensor, negative_slope: float = 0.01, inplace: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
-    """``torch.nn.functional.leaky_relu`` through oneDNN."""
+    """``torch.nn.functional.leaky_relu``."""
     return call_activation(
         LEAKY_RELU, input, (scalar("negative_slope", negative_slope),), inplace, out
     )
@@ -221,7 +138,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 def elu(
     input: Tensor, alpha: float = 1.0, inplace: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
-    """``torch.nn.functional.elu`` through oneDNN."""
+    """``torch.nn.functional.elu``."""
     return call_activation(ELU, input, (scalar("alpha", alpha),), inplace, out)
 
 
@@ -231,7 +148,7 @@ def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
 
 
 def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
-    """``torch.nn.functional.gelu`` through oneDNN."""
+    """``torch.nn.functional.gelu``."""
     return call(GELU, (input,), (approximate,), out)
 
 
@@ -243,7 +160,7 @@ def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
 def softplus(
     input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, out: Tensor | None = None
 ) -> Tensor:
-    """``torch.nn.functional.softplus`` through oneDNN."""
+    """``torch.nn.functional.softplus``."""
     parameters = scalar("beta", beta), scalar("threshold", threshold)
     return call(SOFTPLUS, (input,), parameters, out)
 
@@ -268,7 +185,7 @@ def hardtanh(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``torch.nn.functional.hardtanh`` through oneDNN."""
+    """``torch.nn.functional.hardtanh``."""
     bounds = _bounds(min_val, max_val)
     if inplace:
         return call_activation(HARDTANH, input, bounds, inplace, out)

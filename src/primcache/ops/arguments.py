@@ -13,22 +13,15 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from primcache.runtime.errors import Unsupported
-from primcache.runtime.layout import Dims, Meta
-from primcache.runtime.operator import Operand, Stage
-
-LARGEST = torch.finfo(torch.float32).max
-SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+from primcache.core.dtypes import FLOATS, LARGEST, DType
+from primcache.core.errors import Unsupported
+from primcache.core.layout import Dims, Meta
+from primcache.core.operator import Number, Operand
+from primcache.pytorch.tensors import dtype_of, empty
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_EXACT = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def require(condition: object, detail: str) -> None:
-    if not condition:
-        raise Unsupported("unimplemented", detail)
+_EXACT = ("bool", "uint8", "int8", "int16", "int32", "int64")
 
 
 def tensor(operand: Operand) -> Meta:
@@ -37,13 +30,13 @@ def tensor(operand: Operand) -> Meta:
     return operand
 
 
-def is_exact(dtype: torch.dtype) -> bool:
-    return dtype in _EXACT
+def is_exact(dtype: DType) -> bool:
+    return dtype.name in _EXACT
 
 
-def require_floating(dtype: torch.dtype) -> None:
-    if dtype not in _FLOATING:
-        raise Unsupported("dtype", f"oneDNN doesn't compute in {dtype}")
+def require_floating(dtype: DType) -> None:
+    if dtype not in FLOATS:
+        raise Unsupported("dtype", f"no kernel computes in {dtype}")
 
 
 def is_real(value: object) -> bool:
@@ -51,13 +44,22 @@ def is_real(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) <= min(LARGEST, 2**63 - 1)
 
 
-def stage_unless_matching(operand: Meta, wanted: Meta) -> Stage | None:
-    return None if operand.matches(wanted) else Stage(wanted)
+def promoted(first: Operand, second: Operand) -> DType:
+    """The dtype in which torch combines two operands."""
+    return dtype_of(torch.result_type(_stand_in(first), _stand_in(second)))
 
 
-def threads_for(work: int, threads: int, serial_below: int) -> int:
-    """One thread for a problem that takes less time than waking the others."""
-    return 1 if work < serial_below else threads
+def _stand_in(operand: Operand) -> Any:
+    if isinstance(operand, Number):
+        return operand.kind(1)
+    meta = tensor(operand)
+    if not is_exact(meta.dtype) and meta.dtype.name != "float64":
+        require_floating(meta.dtype)
+    return empty(Meta.dense((1,) if meta.shape else (), meta.dtype))
+
+
+def default_dtype() -> DType:
+    return dtype_of(torch.get_default_dtype())
 
 
 def integer(name: str, value: Any) -> int:

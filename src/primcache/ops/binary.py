@@ -6,58 +6,66 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from primcache.ops import arguments, broadcasting
-from primcache.ops.arguments import require
-from primcache.ops.broadcasting import Arithmetic
-from primcache.runtime.layout import Meta
-from primcache.runtime.operator import Gradient, Lowering, Number, Operand, Operator, Saved
-from primcache.runtime.program import Guard
-from primcache.runtime.shortcut import call
+from primcache.core.dtypes import BOOL, DType
+from primcache.core.errors import require
+from primcache.core.layout import Meta, broadcast_shape, elementwise_result
+from primcache.core.operator import Gradient, Number, Operand, Operator, Saved
+from primcache.kernels.binary import CANDIDATES
+from primcache.kernels.pointwise import Function, Pointwise
+from primcache.ops import arguments
+from primcache.pytorch.dispatch import call
+from primcache.pytorch.tensors import torch_dtype
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
-# torch rounds input + alpha * other once, and oneDNN twice. Below this size of the product, the
-# extra rounding stays within float32's absolute tolerance even if the sum cancels.
-_LARGEST_SCALED = 128.0
+
+def _problem(function: Function, threads: int, first: Operand, second: Operand) -> Pointwise:
+    operands = tuple(
+        each if isinstance(each, Number) else arguments.tensor(each) for each in (first, second)
+    )
+    require(isinstance(first, Meta) or isinstance(second, Meta), "neither operand is a tensor")
+    dtype = arguments.promoted(first, second)
+    if function.name == "div" and arguments.is_exact(dtype):
+        dtype = arguments.default_dtype()
+    arguments.require_floating(dtype)
+    metas = [_converted(operand, dtype) for operand in operands]
+    shape = broadcast_shape(metas[0].shape, metas[1].shape)
+    require(shape is not None, "the shapes don't broadcast")
+    assert shape is not None
+    return Pointwise(function, operands, elementwise_result(shape, dtype, metas), threads)
 
 
-def _lower_sum(
-    algorithm: str, threads: int, first: Operand, second: Operand, alpha: object
-) -> Lowering:
+def _converted(operand: Operand, dtype: DType) -> Meta:
+    """An operand as eager sees it when it lays out the result: after any conversion."""
+    if not isinstance(operand, Meta):
+        return Meta((), (), dtype)
+    return operand if operand.dtype == dtype else Meta.dense(operand.shape, dtype, operand.order)
+
+
+def _sum(name: str, threads: int, first: Operand, second: Operand, alpha: Any) -> Pointwise:
     for operand in (first, second):
-        is_bool = operand == Number(bool) or getattr(operand, "dtype", None) == torch.bool
-        require(algorithm == "binary_add" or not is_bool, "torch subtracts no booleans")
+        is_bool = operand == Number(bool) or getattr(operand, "dtype", None) == BOOL
+        require(name == "add" or not is_bool, "torch subtracts no booleans")
     require(arguments.is_real(alpha), "alpha is no finite real number")
-    assert isinstance(alpha, int | float)
-    if alpha == 1:
-        plain = Arithmetic(algorithm, commutes=algorithm == "binary_add")
-        return broadcasting.lower(threads, first, second, plain)
-    result = broadcasting.result_of(first, second, promotes_integers=False)
-    require(abs(alpha) <= torch.finfo(result.dtype).max, "alpha overflows the dtype")
     # In 16 bits, torch's vector and scalar loops round differently, so float64 is the one to match.
-    scale = arguments.canonical(torch.tensor(alpha, dtype=torch.float32, device="cpu").item())
-    bound = _LARGEST_SCALED / max(abs(scale), 1e-30)
-    scaled = Arithmetic(algorithm, scale=scale, guards=(None, Guard(-bound, bound)))
-    return broadcasting.lower(threads, first, second, scaled)
+    scale = arguments.canonical(float(np.float32(alpha)))
+    problem = _problem(Function(name, (scale,)), threads, first, second)
+    largest = torch.finfo(torch_dtype(problem.result.dtype)).max
+    require(abs(alpha) <= largest, "alpha overflows the dtype")
+    return problem
 
 
-def _lower_div(threads: int, first: Operand, second: Operand, rounding_mode: object) -> Lowering:
-    if rounding_mode is None:
-        true = Arithmetic("binary_div", promotes_integers=True, widens_scalar=True)
-        return broadcasting.lower(threads, first, second, true)
-    result = broadcasting.result_of(first, second, promotes_integers=False)
-    return Lowering(result, None, refusal=("unimplemented", "oneDNN has no rounding division"))
+def _quotient(threads: int, first: Operand, second: Operand, rounding_mode: object) -> Pointwise:
+    require(rounding_mode is None, "no kernel rounds a quotient")
+    return _problem(Function("div"), threads, first, second)
 
 
-def _lower_extreme(algorithm: str, threads: int, first: Operand, second: Operand) -> Lowering:
-    require(isinstance(first, Meta) and isinstance(second, Meta), "an operand is no tensor")
-    # The min and max instructions drop a NaN, but raise the invalid flag.
-    guards = (Guard(flagged=True), Guard(flagged=True))
-    extreme = Arithmetic(algorithm, commutes=True, guards=guards, slower=True)
-    return broadcasting.lower(threads, first, second, extreme)
+def _extreme(name: str, threads: int, first: Operand, second: Operand) -> Pointwise:
+    return _problem(Function(name), threads, arguments.tensor(first), arguments.tensor(second))
 
 
 def _sum_backward(sign: int, gradient: Tensor, saved: Saved) -> Gradients:
@@ -92,50 +100,39 @@ def _extreme_backward(
 
 
 def _binary(
-    name: str, lower: Callable[..., Lowering], gradient: Gradient, **attributes: str
+    name: str, problem: Callable[..., Pointwise], gradient: Gradient, **attributes: str
 ) -> Operator:
     function = getattr(torch, name)
     keyword = next(iter(attributes), "")
 
-    def with_keyword(input: Any, other: Any, value: Any, **out: Tensor) -> Tensor:
+    def with_keyword(input: Any, other: Any, value: Any) -> Any:
         # Even None selects torch's rounding division, which nested tensors lack.
-        if value is not None and not (keyword == "alpha" and type(value) is int and value == 1):
-            out[keyword] = value
-        return function(input, other, **out)  # type: ignore[no-any-return]
+        is_default = value is None or (keyword == "alpha" and type(value) is int and value == 1)
+        return function(input, other, **{} if is_default else {keyword: value})
 
-    reference = with_keyword if attributes else function
-    operands = ("input", "other")
     return Operator(
-        name, "elementwise", operands, attributes, reference, lower, gradient, reference
+        name=name,
+        family="elementwise",
+        operands=("input", "other"),
+        attributes=attributes,
+        reference=with_keyword if attributes else function,
+        problem=problem,
+        candidates=CANDIDATES,
+        gradient=gradient,
+        overloads={} if name in ("maximum", "minimum") else {"Scalar": ("Tensor", "Scalar")},
     )
 
 
 _BOTH = ((0, 1), (0, 1))
-ADD = _binary(
-    "add", partial(_lower_sum, "binary_add"), Gradient(partial(_sum_backward, 1)), alpha="Scalar"
-)
-SUB = _binary(
-    "sub", partial(_lower_sum, "binary_sub"), Gradient(partial(_sum_backward, -1)), alpha="Scalar"
-)
-MUL = _binary(
-    "mul",
-    partial(
-        broadcasting.lower, arithmetic=Arithmetic("binary_mul", commutes=True, widens_scalar=True)
-    ),
-    Gradient(_mul_backward, reads=((1,), (0,))),
-)
-DIV = _binary(
-    "div", _lower_div, Gradient(_div_backward, reads=((1,), (0, 1))), rounding_mode="str?"
-)
+ADD = _binary("add", partial(_sum, "add"), Gradient(partial(_sum_backward, 1)), alpha="Scalar")
+SUB = _binary("sub", partial(_sum, "sub"), Gradient(partial(_sum_backward, -1)), alpha="Scalar")
+MUL = _binary("mul", partial(_problem, Function("mul")), Gradient(_mul_backward, ((1,), (0,))))
+DIV = _binary("div", _quotient, Gradient(_div_backward, ((1,), (0, 1))), rounding_mode="str?")
 MAXIMUM = _binary(
-    "maximum",
-    partial(_lower_extreme, "binary_max"),
-    Gradient(partial(_extreme_backward, torch.lt), _BOTH),
+    "maximum", partial(_extreme, "maximum"), Gradient(partial(_extreme_backward, torch.lt), _BOTH)
 )
 MINIMUM = _binary(
-    "minimum",
-    partial(_lower_extreme, "binary_min"),
-    Gradient(partial(_extreme_backward, torch.gt), _BOTH),
+    "minimum", partial(_extreme, "minimum"), Gradient(partial(_extreme_backward, torch.gt), _BOTH)
 )
 OPERATORS = (ADD, SUB, MUL, DIV, MAXIMUM, MINIMUM)
 

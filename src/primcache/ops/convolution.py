@@ -11,17 +11,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from primcache.ops import arguments, fusion, planar, winograd
-from primcache.ops.arguments import integer, integers, require
-from primcache.ops.convolution_plan import Convolution, Core, Direct, Filter, steady_packing
-from primcache.ops.fusion import Epilogue
-from primcache.ops.row_product import RowProduct, WeightForm
-from primcache.runtime import library, native
-from primcache.runtime.errors import Unsupported
-from primcache.runtime.layout import Dims, Meta, channels_last_order
-from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Packed, Saved, Stage
-from primcache.runtime.packing import PackedWeight
-from primcache.runtime.program import Problem
+from primcache.core.dtypes import DType
+from primcache.core.errors import Unsupported, require
+from primcache.core.layout import Dims, Meta, channels_last_order
+from primcache.core.operator import (
+    Gradient,
+    Operand,
+    Operator,
+    Packed,
+    Saved,
+    Stage,
+    stage_unless_matching,
+)
+from primcache.kernels.convolution import Convolution, Filter
+from primcache.kernels.direct import AS_PRODUCT, DIRECT
+from primcache.kernels.planar import PLANAR
+from primcache.kernels.winograd import WINOGRAD
+from primcache.ops import arguments, fusion
+from primcache.ops.arguments import integer, integers
+from primcache.pytorch import compat
+from primcache.pytorch.packing import PackedWeight
+from primcache.pytorch.tensors import dtype_of, empty
 
 
 def _each(rank: int, values: Sequence[int]) -> Dims:
@@ -31,7 +41,7 @@ def _each(rank: int, values: Sequence[int]) -> Dims:
 
 def _filter(
     weight_shape: Dims,
-    dtype: torch.dtype,
+    dtype: DType,
     stride: Dims,
     padding: Dims,
     named_padding: str | None,
@@ -70,62 +80,19 @@ def _eager_order(source: Meta, weight: Meta, filter: Filter) -> Dims:
     """The dimension order of eager's result, which depends on the backend that torch picks."""
     rank = len(source.shape)
     # torch reads only the metadata, so the memory behind these is never touched.
-    tensors = [source.empty(), weight.empty()]
+    tensors = [empty(source), empty(weight)]
     stride, padding, dilation = filter.strides, filter.pad_after, filter.dilations
     if rank == 3:
         if not tensors[0].is_contiguous():
-            tensors[0] = Meta.dense(source.shape, source.dtype).empty()
+            tensors[0] = empty(Meta.dense(source.shape, source.dtype))
         tensors = [tensor.unsqueeze(2) for tensor in tensors]
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     options = (stride, padding, dilation, False, [0] * len(stride), filter.groups)
-    backend = torch._C._select_conv_backend(*tensors, None, *options)
-    chosen = torch._C._conv_determine_backend_memory_format(tensors[0], tensors[1], backend)
+    chosen = compat.convolution_format(*tensors, *options)
     return tuple(range(rank)) if chosen == torch.contiguous_format else channels_last_order(rank)
 
 
-def _pointwise_core(
-    filter: Filter, shape: Dims, weight: Meta | Packed, epilogue: Epilogue, threads: int
-) -> tuple[Core, Stage | None, Problem | None]:
-    """A 1x1 convolution is a product, whose packed layout suits every size."""
-    columns, inner = filter.weight_shape[:2]
-    form: WeightForm = "by column" if min(columns, inner) > 1 else "by row"
-    stage = None
-    if isinstance(weight, Packed):
-        form = "packed"
-    else:
-        stage = arguments.stage_unless_matching(weight, Meta.dense(weight.shape, weight.dtype))
-    rows = shape[0] * math.prod(shape[2:])
-    core = RowProduct(
-        rows, inner, columns, filter.dtype, threads, form, epilogue, method="one kernel"
-    )
-    return core, stage, core.packing()
-
-
-def _direct_core(
-    filter: Filter, shape: Dims, weight: Meta | Packed, epilogue: Epilogue, threads: int
-) -> tuple[Core, Stage | None, Problem | None]:
-    if isinstance(weight, Packed):
-        if (
-            weight.of_model
-            and weight.finite
-            and (packing := winograd.packing(filter, epilogue.activation, threads))
-        ):
-            return winograd.Winograd(filter, shape, epilogue, threads), None, packing
-        checks_weights = filter.is_padded and not weight.finite
-        packing = None if checks_weights else steady_packing(filter, threads)
-        problem = filter.problem(shape, epilogue, threads)
-        if packing and native.implementation(problem._replace(layout_of=packing)):
-            return Direct(filter, shape, epilogue, threads, packing, False, False), None, packing
-        weight = weight.values
-    else:
-        checks_weights = filter.is_padded
-    stage = arguments.stage_unless_matching(weight, Meta.dense(weight.shape, weight.dtype))
-    channels_last = stage is not None and weight.is_dense_in(channels_last_order(len(shape)))
-    core = Direct(filter, shape, epilogue, threads, None, channels_last, checks_weights)
-    return core, None if channels_last else stage, None
-
-
-def _lower(
+def _problem(
     rank: int,
     threads: int,
     input: Operand,
@@ -133,12 +100,11 @@ def _lower(
     bias: Operand,
     residual: Operand,
     *attributes: Any,
-) -> Lowering:
+) -> Convolution:
     given = arguments.tensor(input)
     weight = weight if isinstance(weight, Packed) else arguments.tensor(weight)
     values = weight.values if isinstance(weight, Packed) else weight
     dtype = fusion.require_one_dtype(given, values, bias, residual)
-    library.require(dtype)
     require(len(values.shape) == rank + 2, "the weight has the wrong rank")
     require(len(given.shape) in (rank + 1, rank + 2), "the input has the wrong rank")
     unbatched = len(given.shape) == rank + 1
@@ -150,7 +116,7 @@ def _lower(
     bias_stage = None
     if isinstance(bias, Meta):
         require(bias.shape == values.shape[:1], "the bias is not one value for each output")
-        bias_stage = arguments.stage_unless_matching(bias, Meta.dense(bias.shape, dtype))
+        bias_stage = stage_unless_matching(bias, Meta.dense(bias.shape, dtype))
 
     def as_given(meta: Meta) -> Meta:
         return Meta(meta.shape[unbatched:], meta.strides[unbatched:], dtype)
@@ -169,22 +135,18 @@ def _lower(
         source = Meta.dense(source.shape, dtype, last)
         input_stage = Stage(as_given(source), view=view and as_given(view))
 
-    epilogue = fusion.epilogue(bias, residual, attributes[-1])
-    images = _by_position(source), _by_position(result)
-    if filter.is_pointwise and planar.suits(weight, epilogue, *images):
-        work, weight_stage = planar.work(*images, threads), None
-        packing: Problem | None = planar.packing(values.shape[0], values.shape[1], threads)
-    else:
-        choose_core = _pointwise_core if filter.is_pointwise else _direct_core
-        core, weight_stage, packing = choose_core(filter, source.shape, weight, epilogue, threads)
-        work = Convolution(core, *images, sampled)
     residual_stage = fusion.residual_stage(residual, as_given(Meta.dense(shape, dtype, last)))
-    return Lowering(
+    return Convolution(
+        filter,
+        source.shape,
+        weight,
+        fusion.epilogue(bias, residual, attributes[-1]),
+        _by_position(source),
+        _by_position(result),
+        sampled,
+        (input_stage, None, bias_stage, residual_stage),
         as_given(result),
-        work,
-        (input_stage, weight_stage, bias_stage, residual_stage),
-        packing=packing,
-        family=(values.shape, isinstance(weight, Packed)),
+        threads,
     )
 
 
@@ -215,7 +177,7 @@ def _operator(rank: int) -> Operator:
         unbatched = input.dim() == rank + 1
         if unbatched:
             input, gradient = input[None], gradient[None]
-        filter = _filter(tuple(weight.shape), weight.dtype, *saved.attributes[:-1])
+        filter = _filter(tuple(weight.shape), dtype_of(weight.dtype), *saved.attributes[:-1])
         # torch's formula takes only symmetric padding.
         pairs = zip(filter.pad_before[::-1], filter.pad_after[::-1], strict=True)
         extra = [amount for before, after in pairs for amount in (0, after - before)]
@@ -246,8 +208,10 @@ def _operator(rank: int) -> Operator:
             "activation": "str?",
         },
         reference=reference,
-        lower=partial(_lower, rank),
+        problem=partial(_problem, rank),
+        candidates=(WINOGRAD, PLANAR, AS_PRODUCT, DIRECT),
         gradient=Gradient(backward, reads=((0, 1),) * 3),
+        reads_flags=True,
     )
 
 

@@ -4,22 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from primcache.ops.arguments import SMALLEST_NORMAL
-from primcache.ops.unary import Eltwise, function, inplace_function, unary
-from primcache.runtime import library
-from primcache.runtime.program import Algorithm, Guard
-
-
-def _exp() -> Eltwise:
-    onednn = library.loaded()
-    # Without fused multiply-add, oneDNN's range reduction is too coarse for large results.
-    lacks_fma = onednn is not None and onednn.isa in ("sse41", "avx")
-    return Eltwise(Algorithm("eltwise_exp"), Guard(high=16) if lacks_fma else Guard(flagged=True))
-
+from primcache.ops.unary import function, inplace_function, unary
 
 EXP = unary(
     "exp",
-    _exp,
     torch.exp,
     lambda gradient, result: gradient * result,
     reads="result",
@@ -28,8 +16,6 @@ EXP = unary(
 )
 LOG = unary(
     "log",
-    # oneDNN takes a subnormal number's exponent at face value.
-    Eltwise(Algorithm("eltwise_log"), Guard(tiny=SMALLEST_NORMAL), "without avx512"),
     torch.log,
     lambda gradient, input: gradient / input,
     family="elementwise",
@@ -37,7 +23,6 @@ LOG = unary(
 )
 SQRT = unary(
     "sqrt",
-    Eltwise(Algorithm("eltwise_sqrt")),
     torch.sqrt,
     lambda gradient, result: gradient / (2 * result),
     reads="result",
@@ -46,7 +31,6 @@ SQRT = unary(
 )
 ABS = unary(
     "abs",
-    Eltwise(Algorithm("eltwise_abs"), slower="in place"),
     torch.abs,
     lambda gradient, input: gradient * input.sgn(),
     family="elementwise",

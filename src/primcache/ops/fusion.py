@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
 
+from primcache.core.dtypes import DType
+from primcache.core.errors import Unsupported, require
+from primcache.core.layout import Meta, broadcast_shape
+from primcache.core.operator import Operand, Operator, Saved, Stage, stage_unless_matching
+from primcache.kernels import eltwise
+from primcache.kernels.epilogue import Epilogue
 from primcache.ops import activations, arguments
-from primcache.ops.arguments import LARGEST, require
-from primcache.ops.unary import KERNELS
-from primcache.runtime import destination
-from primcache.runtime.dispatch import call
-from primcache.runtime.errors import Unsupported
-from primcache.runtime.fallback import needs_gradient, refuse_out_with_gradient
-from primcache.runtime.layout import Meta, broadcast_shape
-from primcache.runtime.operator import Operand, Operator, Saved, Stage
-from primcache.runtime.packing import PackedWeight
-from primcache.runtime.program import Algorithm, Guard, Place, Program
-
-FINITE = Guard(-LARGEST, LARGEST)
+from primcache.ops.unary import FUNCTIONS
+from primcache.pytorch import destination
+from primcache.pytorch.compat import is_any_autocast_enabled
+from primcache.pytorch.dispatch import call
+from primcache.pytorch.fallback import needs_gradient, refuse_out_with_gradient
+from primcache.pytorch.packing import PackedWeight
 
 _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "leaky_relu": (0.01,),
@@ -37,35 +36,15 @@ ACTIVATIONS: dict[str, tuple[Operator, tuple[Any, ...]]] = {
 """For each value of ``activation=``, the operator and its parameters."""
 
 
-class Epilogue(NamedTuple):
-    """What a kernel does to a product before it stores it."""
-
-    has_bias: bool = False
-    scale: float = 1.0
-    has_residual: bool = False
-    activation: Algorithm = Algorithm()
-
-    def watch(self, program: Program) -> None:
-        """Has a call repaired if it raised the invalid flag: clamps drop NaN, gelu drops inf."""
-        if self.activation.name:
-            program.watch = "decides"
-
-
-def guard_odd_sum(program: Program, place: Place, source: Meta, inner: int) -> None:
-    """16-bit values are multiplied in pairs, and padding an odd count turns inf into NaN."""
-    if source.dtype.itemsize == 2 and inner % 2:
-        program.guard(place, source, FINITE)
-
-
 def epilogue(bias: Operand, residual: Operand, activation: str | None) -> Epilogue:
     plain = Epilogue(has_bias=bias is not None, has_residual=residual is not None)
     if activation is None:
         return plain
     op, parameters = ACTIVATIONS[activation]
-    return plain._replace(activation=KERNELS[op.name](*parameters).algorithm)
+    return plain._replace(activation=eltwise.algorithm_of(FUNCTIONS[op.name](*parameters)))
 
 
-def require_one_dtype(*operands: Operand) -> torch.dtype:
+def require_one_dtype(*operands: Operand) -> DType:
     dtypes = {arguments.tensor(operand).dtype for operand in operands if operand is not None}
     if len(dtypes) != 1:
         raise Unsupported("dtype", "the operands' dtypes differ")
@@ -80,7 +59,7 @@ def residual_stage(residual: Operand, computed: Meta) -> Stage | None:
     meta = arguments.tensor(residual)
     fits = broadcast_shape(meta.shape, computed.shape) == computed.shape
     require(fits, "the residual doesn't broadcast to the result")
-    return arguments.stage_unless_matching(meta, computed)
+    return stage_unless_matching(meta, computed)
 
 
 def finish(product: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
@@ -90,7 +69,8 @@ def finish(product: Tensor, residual: Tensor | None, activation: str | None) -> 
     if activation is None:
         return product
     op, parameters = ACTIVATIONS[activation]
-    return op.reference(product, *parameters)
+    activated: Tensor = op.reference(product, *parameters)
+    return activated
 
 
 def before_activation(gradient: Tensor, saved: Saved, reference: Callable[..., Tensor]) -> Tensor:
@@ -103,11 +83,11 @@ def before_activation(gradient: Tensor, saved: Saved, reference: Callable[..., T
     if activation is None:
         return gradient
     op, parameters = ACTIVATIONS[activation]
+    assert op.gradient is not None
     before = reference(*saved.operands, *attributes, None)
     after = op.reference(before, *parameters) if op.gradient.reads_result else None
     inner = Saved([before], [tuple(before.shape)], parameters, after, [True], saved.traced)
-    (found,) = op.gradient.formula(gradient, inner)
-    assert found is not None
+    found: Tensor = op.gradient.formula(gradient, inner)[0]
     return found
 
 
@@ -138,7 +118,7 @@ def call_fused(
     out: Tensor | None = None,
 ) -> Tensor:
     """Calls an operator whose last operand is the residual and last attribute the activation."""
-    if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+    if is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         if out is not None:
             with torch.autocast("cpu", enabled=False):  # as in eager, it leaves out= alone
                 return call_fused(op, operands, attributes, activation, residual, out)

@@ -3,76 +3,44 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
+from primcache.core.dtypes import FLOAT32, SMALLEST_NORMAL
+from primcache.core.errors import require
+from primcache.core.layout import Dims, Meta, broadcast_shape
+from primcache.core.operator import (
+    Gradient,
+    Operand,
+    Operator,
+    Packed,
+    Saved,
+    Stage,
+    stage_unless_matching,
+)
+from primcache.kernels.epilogue import Epilogue
+from primcache.kernels.products import ROWS, STACKS, Rows, Stacks, weight_form
+from primcache.kernels.row_product import RowProduct, WeightForm
+from primcache.kernels.row_stream import STREAM
 from primcache.ops import arguments, fusion
-from primcache.ops.arguments import SMALLEST_NORMAL, require
-from primcache.ops.fusion import Epilogue
-from primcache.ops.row_product import SERIAL_BELOW, RowProduct, WeightForm
-from primcache.runtime import library
-from primcache.runtime.dispatch import call
-from primcache.runtime.errors import Unsupported
-from primcache.runtime.layout import Dims, Meta, broadcast_shape
-from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Packed, Saved, Stage
-from primcache.runtime.packing import PackedWeight
-from primcache.runtime.program import RESULT, Problem, Program
+from primcache.pytorch.compat import is_any_autocast_enabled
+from primcache.pytorch.dispatch import call
+from primcache.pytorch.packing import PackedWeight
 
 Gradients = tuple[Tensor | None, ...]
 
 
-class _Batched(NamedTuple):
-    problem: Problem
-
-    def program(self) -> Program:
-        program = Program()
-        source = program.slot(0, self.problem.source)
-        weights = program.slot(1, self.problem.weights)
-        program.run(self.problem, source, program.slot(RESULT.slot, self.problem.result), weights)
-        fusion.guard_odd_sum(program, source, self.problem.source, self.problem.source.shape[-1])
-        return program
-
-
-def weight_form(matrix: Meta) -> tuple[WeightForm, Stage | None]:
-    """How oneDNN reads the last two dimensions, inner by columns, and any copy that it needs."""
-    rank = len(matrix.shape)
-    order = list(range(rank))
-    by_column = rank > 1 and min(matrix.shape[-2:]) > 1 and matrix.strides[-2] < matrix.strides[-1]
-    if by_column:
-        order[-2:] = rank - 1, rank - 2
-    stage = arguments.stage_unless_matching(matrix, Meta.dense(matrix.shape, matrix.dtype, order))
-    return "by column" if by_column else "by row", stage
-
-
-def _lower_rows(
-    source: Meta, product: RowProduct, result: Meta, stages: list[Stage | None], family: object
-) -> Lowering:
-    """Completes a lowering whose `stages` lack only the source's."""
-    library.require(result.dtype)
-    if not result.numel or not source.numel:
-        raise Unsupported("empty")
-    is_dense = source.is_dense_in(range(len(source.shape)))
-    stage = None if is_dense else Stage(Meta.dense(source.shape, source.dtype))
-    work = None
-    if stage and len(source.shape) == 2 and source.is_dense_in((1, 0)) and not product.packing():
-        work = product._replace(source_by_column=True).shape_free()
-    stages[product.slots[0]] = None if work else stage
-    work = work or product.shape_free()
-    return Lowering(result, work, tuple(stages), packing=product.packing(), family=family)
-
-
-def _lower_linear(
+def _linear_problem(
     threads: int,
     input: Operand,
     weight: Operand,
     bias: Operand,
     residual: Operand,
     activation: str | None,
-) -> Lowering:
+) -> Rows:
     source = arguments.tensor(input)
     matrix = weight.values if isinstance(weight, Packed) else arguments.tensor(weight)
     dtype = fusion.require_one_dtype(source, matrix, bias, residual)
@@ -90,21 +58,19 @@ def _lower_linear(
     bias_stage = None
     if isinstance(bias, Meta):
         require(bias.shape in ((columns,), (1,)), "the bias is not one value for each column")
-        bias_stage = arguments.stage_unless_matching(bias, Meta.dense((columns,), dtype))
-    stages = [None, weight_stage, bias_stage, fusion.residual_stage(residual, result)]
+        bias_stage = stage_unless_matching(bias, Meta.dense((columns,), dtype))
+    stages = None, weight_stage, bias_stage, fusion.residual_stage(residual, result)
     epilogue = fusion.epilogue(bias, residual, activation)
     product = RowProduct(
         math.prod(source.shape[:-1]), inner, columns, dtype, threads, form, epilogue
     )
-    lowering = _lower_rows(source, product, result, stages, (matrix.shape, form))
-    if isinstance(weight, Packed) and weight.of_model:
-        return lowering._replace(work=product.of_model())
-    return lowering
+    of_model = isinstance(weight, Packed) and weight.of_model
+    return Rows(product, source, result, stages, (matrix.shape, form), of_model)
 
 
-def _lower_addmm(
+def _addmm_problem(
     threads: int, input: Operand, mat1: Operand, mat2: Operand, beta: Any, alpha: Any
-) -> Lowering:
+) -> Rows:
     dtype = fusion.require_one_dtype(input, mat1, mat2)
     addend, source, matrix = map(arguments.tensor, (input, mat1, mat2))
     require(len(source.shape) == len(matrix.shape) == 2, "an operand is no matrix")
@@ -123,58 +89,48 @@ def _lower_addmm(
     else:
         epilogue = Epilogue(scale=alpha, has_residual=True)
         if beta != 1:
-            require(dtype == torch.float32, "scaling the addend first would round it twice")
+            require(dtype == FLOAT32, "scaling the addend first would round it twice")
             stage = Stage(result, factor=beta)
     form, matrix_stage = weight_form(matrix)
     product = RowProduct(rows, inner, columns, dtype, threads, form, epilogue, slots=(1, 2, 0, 0))
-    return _lower_rows(source, product, result, [stage, None, matrix_stage], matrix.shape)
+    return Rows(product, source, result, (stage, None, matrix_stage), matrix.shape)
 
 
-def _lower_matmul(threads: int, input: Operand, other: Operand) -> Lowering:
+def _matmul_problem(threads: int, input: Operand, other: Operand) -> Rows | Stacks:
     dtype = fusion.require_one_dtype(input, other)
     first, second = arguments.tensor(input), arguments.tensor(other)
     require(first.shape and second.shape, "an operand has no dimension")
     inner = first.shape[-1]
     require(inner == second.shape[-2 if len(second.shape) > 1 else 0], "the inner sizes differ")
     if len(second.shape) > 2:
-        return _lower_batched(threads, first, second)
+        return _batched_problem(threads, first, second)
     result = Meta.dense(first.shape[:-1] + second.shape[1:], dtype)
     form, stage = weight_form(second)
     rows, columns = math.prod(first.shape[:-1]), math.prod(second.shape[1:])
     product = RowProduct(rows, inner, columns, dtype, threads, form)
-    return _lower_rows(first, product, result, [None, stage], None)
+    return Rows(product, first, result, (None, stage))
 
 
-def _lower_batched(threads: int, first: Meta, second: Meta) -> Lowering:
-    """Both operands become dense stacks of matrices: oneDNN 3.2 mishandles gaps between them."""
+def _batched_problem(threads: int, first: Meta, second: Meta) -> Stacks:
     batch = broadcast_shape(first.shape[:-2], second.shape[:-2])
     require(batch is not None, "the batch sizes don't broadcast")
     assert batch is not None
     dtype, (inner, columns) = first.dtype, second.shape[-2:]
-    count, rows = math.prod(batch), math.prod(first.shape[-2:-1])
+    rows = math.prod(first.shape[-2:-1])
     result = Meta.dense((*batch, *first.shape[-2:-1], columns), dtype)
 
     def broadcast(meta: Meta, shape: Dims) -> Meta:
         return Meta(shape, meta.strides_in(shape), dtype)
 
-    source = broadcast(first, (*batch, rows, inner))
-    form, second_stage = weight_form(broadcast(second, (*batch, inner, columns)))
-    first_stage = arguments.stage_unless_matching(source, Meta.dense(source.shape, dtype))
-    problem = Problem(
-        "matmul",
-        arguments.threads_for(result.numel * inner, threads, SERIAL_BELOW),
-        Meta.dense((count, rows, inner), dtype),
-        Meta.dense((count, rows, columns), dtype),
-        Meta.dense((count, inner, columns), dtype, (0, 2, 1) if form == "by column" else None),
-    )
-    return Lowering(result, _Batched(problem), (first_stage, second_stage))
+    stacks = broadcast(first, (*batch, rows, inner)), broadcast(second, (*batch, inner, columns))
+    return Stacks(*stacks, result, threads)
 
 
-def _lower_bmm(threads: int, input: Operand, mat2: Operand) -> Lowering:
+def _bmm_problem(threads: int, input: Operand, mat2: Operand) -> Rows | Stacks:
     first, second = arguments.tensor(input), arguments.tensor(mat2)
     are_stacks = len(first.shape) == len(second.shape) == 3 and first.shape[0] == second.shape[0]
     require(are_stacks, "the operands are not equally long stacks of matrices")
-    return _lower_matmul(threads, first, second)
+    return _matmul_problem(threads, first, second)
 
 
 def _product(saved: Saved, first: Tensor, second: Tensor) -> Tensor:
@@ -241,7 +197,8 @@ MATMUL = Operator(
     operands=("input", "other"),
     attributes={},
     reference=torch.matmul,
-    lower=_lower_matmul,
+    problem=_matmul_problem,
+    candidates=(ROWS, STACKS),
     gradient=_EACH_READS_THE_OTHER,
     casts_result=False,
 )
@@ -251,7 +208,8 @@ BMM = Operator(
     operands=("input", "mat2"),
     attributes={},
     reference=torch.bmm,
-    lower=_lower_bmm,
+    problem=_bmm_problem,
+    candidates=(STACKS,),
     gradient=_EACH_READS_THE_OTHER,
     casts_result=False,
 )
@@ -263,7 +221,8 @@ ADDMM = Operator(
     reference=lambda input, mat1, mat2, beta, alpha: torch.addmm(
         input, mat1, mat2, beta=beta, alpha=alpha
     ),
-    lower=_lower_addmm,
+    problem=_addmm_problem,
+    candidates=(ROWS,),
     gradient=Gradient(_addmm_backward, reads=((), (2,), (1,))),
     casts_result=False,
 )
@@ -273,7 +232,8 @@ LINEAR = Operator(
     operands=("input", "weight", "bias?", "residual?"),
     attributes={"activation": "str?"},
     reference=_linear_reference,
-    lower=_lower_linear,
+    problem=_linear_problem,
+    candidates=(STREAM, ROWS),
     gradient=Gradient(_linear_backward, reads=((1,), (0,))),
     casts_result=False,
 )
@@ -283,10 +243,10 @@ OPERATORS = (MATMUL, BMM, ADDMM, LINEAR)
 def _call_product(
     op: Operator, operands: tuple[Tensor, ...], attributes: tuple[Any, ...], out: Tensor | None
 ) -> Tensor:
-    if not _is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return call(op, operands, attributes, out)
     if out is None:
-        return call(op, fusion.autocast(operands), attributes)
+        return call(op, tuple(fusion.autocast(operands)), attributes)
     with torch.autocast("cpu", enabled=False):  # as in eager, it leaves out= alone
         return call(op, operands, attributes, out)
 

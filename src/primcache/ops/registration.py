@@ -2,56 +2,64 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from primcache.ops.table import OPERATORS
-from primcache.runtime import autograd
-from primcache.runtime.dispatch import call
-from primcache.runtime.operator import Operator
-from primcache.runtime.packing import packed_form_of
+from primcache.core.operator import Operator
+from primcache.ops.table import PUBLIC
+from primcache.pytorch import autograd
+from primcache.pytorch.dispatch import call
+from primcache.pytorch.packing import packed_form_of
 
 _library = torch.library.Library("primcache", "DEF")
 
 
-def _register(op: Operator, overload: str, operand_types: list[str]) -> None:
-    count = len(op.operands)
-    names = [name.rstrip("?") for name in op.operands] + list(op.attributes)
-    types = [*operand_types, *op.attributes.values()]
-    parameters = ", ".join(f"{kind} {name}" for kind, name in zip(types, names, strict=True))
-    name = f"{op.name}.{overload}" if overload else op.name
+def _register(op: Operator, overload: str, kinds: Sequence[str]) -> None:
+    """An operand with an empty kind is not among this overload's arguments."""
+    slots = [slot for slot, kind in enumerate(kinds) if kind]
+    types = {op.operands[slot].rstrip("?"): kinds[slot] for slot in slots} | dict(op.attributes)
+    parameters = ", ".join(f"{kind} {name}" for name, kind in types.items())
+    name = op.name if overload == "default" else f"{op.name}.{overload}"
     takes_packed = op.family == "dense" and "weight" in op.operands
 
+    def by_slot(values: Sequence[Any]) -> list[Any]:
+        given = dict(zip(slots, values, strict=False))
+        return [given.get(slot) for slot in range(len(kinds))]
+
     def attributes_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(tuple(value) if isinstance(value, list) else value for value in values[count:])
+        rest = values[len(slots) :]
+        return tuple(tuple(value) if isinstance(value, list) else value for value in rest)
 
     def kernel(*values: Any) -> Tensor:
-        operands = list(values[:count])
+        operands = by_slot(values)
         if takes_packed:
             operands[1] = packed_form_of(operands[1])
-        return call(op, operands, attributes_of(values))
+        return call(op, tuple(operands), attributes_of(values))
+
+    def fake(*values: Any) -> Any:
+        return op.reference(*by_slot(values), *values[len(slots) :])
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        operands, attributes = inputs[:count], attributes_of(inputs)
+        operands, attributes = by_slot(inputs), attributes_of(inputs)
         read = autograd.read_by_gradients(op, operands)
         if "activation" in op.attributes and attributes[-1] is not None:
-            read = set(range(count))
+            read = set(slots)
         autograd.save(ctx, op, operands, attributes, output, read)
 
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        found = autograd.gradients(ctx, gradient, ctx.needs_input_grad[:count], traced=True)
-        return (*found, *[None] * len(op.attributes))
+        found = autograd.gradients(ctx, gradient, by_slot(ctx.needs_input_grad), traced=True)
+        return (*(found[slot] for slot in slots), *[None] * len(op.attributes))
 
     _library.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, kernel, "CPU")
     qualified = f"primcache::{name}"
-    torch.library.register_fake(qualified, op.reference, lib=_library)
+    torch.library.register_fake(qualified, fake, lib=_library)
     torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_library)
 
 
-for _op in OPERATORS.values():
-    _register(_op, "", ["Tensor?" if name.endswith("?") else "Tensor" for name in _op.operands])
-    if _op.name in ("add", "sub", "mul", "div"):
-        _register(_op, "Scalar", ["Tensor", "Scalar"])
+for _op in PUBLIC.values():
+    for _overload, _kinds in _op.overloads.items():
+        _register(_op, _overload, _kinds)

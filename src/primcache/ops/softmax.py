@@ -4,116 +4,149 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from primcache.core.dtypes import BOOL, DType
+from primcache.core.errors import require
+from primcache.core.layout import Meta, broadcast_shape
+from primcache.core.operator import Gradient, Number, Operand, Operator, Saved
+from primcache.kernels.softmax import CANDIDATES, Softmax
 from primcache.ops import arguments
-from primcache.ops.arguments import LARGEST, integer, require
-from primcache.runtime import library, native
-from primcache.runtime.layout import Meta
-from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Saved
-from primcache.runtime.program import RESULT, Algorithm, Guard, Problem, Program
-from primcache.runtime.shortcut import call
-
-# For a row with NaN or +inf, oneDNN gives one NaN and zeros, where torch gives all NaN.
-_GUARD = Guard(high=LARGEST, flagged=True)
-_SERIAL_BELOW = 4096
+from primcache.ops.arguments import integer
+from primcache.pytorch.dispatch import call, route
+from primcache.pytorch.tensors import dtype_of
+from primcache.pytorch.tracing import trace
 
 
-class _Softmax(NamedTuple):
-    algorithm: str
-    data: Meta
-    """Rows by axis, or outer by axis by inner."""
-    threads: int
-
-    def problem(self) -> Problem:
-        algorithm = Algorithm(self.algorithm)
-        return Problem("softmax", self.threads, self.data, self.data, algorithm=algorithm)
-
-    def program(self) -> Program:
-        program = Program()
-        source = program.slot(0, self.data)
-        program.run(self.problem(), source, program.slot(RESULT.slot, self.data))
-        program.guard(source, self.data, _GUARD)
-        return program
-
-
-def _lower(algorithm: str, threads: int, operand: Operand, dim: int, dtype: object) -> Lowering:
-    source = arguments.tensor(operand)
-    dtype = source.dtype if dtype is None else dtype
-    require(isinstance(dtype, torch.dtype), "dtype is no torch.dtype")
-    assert isinstance(dtype, torch.dtype)
-    arguments.require_floating(dtype)
-    shape = source.shape or (1,)
-    require(-len(shape) <= dim < len(shape), "dim is out of range")
-    dim %= len(shape)
-    result = Meta.dense(source.shape, dtype)
-    outer, size, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-    threads = arguments.threads_for(source.numel, threads, _SERIAL_BELOW)
-
-    work = _Softmax(algorithm, Meta.dense((outer * inner, size), dtype), threads)
-    if inner != 1 and size != 1 and source.numel and library.runs(dtype):
-        middle = _Softmax(algorithm, Meta.dense((outer, size, inner), dtype), threads)
-        if not native.implementation(middle.problem()):
-            order = [*(other for other in range(len(shape)) if other != dim), dim]
-            moved = Meta.dense(shape, dtype, order)
-            stage = arguments.stage_unless_matching(source, moved)
-            return Lowering(result, work, (stage,), computed=moved, family=dim, slower=True)
-        work = middle
-    stage = arguments.stage_unless_matching(source, result)
-    slower = algorithm == "softmax_log" and inner == 1 and library.has_avx512()
-    return Lowering(result, work, (stage,), overwrites=None if stage else 0, slower=slower)
+def _problem(
+    is_log: bool, threads: int, input: Operand, scale: Operand, mask: Operand, dim: int, dtype: Any
+) -> Softmax:
+    source, mask = arguments.tensor(input), None if mask is None else arguments.tensor(mask)
+    require(dtype is None or isinstance(dtype, torch.dtype), "dtype is no torch.dtype")
+    require(scale is None or isinstance(scale, Number), "the scale is no number")
+    rank = len(source.shape) or 1
+    require(-rank <= dim < rank, "dim is out of range")
+    scores = source.dtype if dtype is None else dtype_of(dtype)
+    if scale is not None or mask is not None:
+        scores = _dtype_of_scores(source, mask)
+    result = Meta.dense(source.shape, scores if dtype is None else dtype_of(dtype))
+    arguments.require_floating(result.dtype)
+    require(result.dtype == scores or result.dtype.holds(scores), "dtype rounds the scores")
+    return Softmax(is_log, source, scale is not None, mask, scores, dim % rank, result, threads)
 
 
-def _operator(name: str, algorithm: str) -> Operator:
+def _dtype_of_scores(source: Meta, mask: Meta | None) -> DType:
+    arguments.require_floating(source.dtype)
+    if mask is None:
+        return source.dtype
+    fits = broadcast_shape(mask.shape, source.shape) == source.shape
+    require(fits, "the mask doesn't broadcast to the input")
+    return source.dtype if mask.dtype == BOOL else arguments.promoted(source, mask)
+
+
+def _scores(name: str, input: Tensor, scale: Any, mask: Any) -> Tensor:
+    scores: Tensor = input if scale is None else input * scale
+    if mask is None:
+        return scores
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{name}: expected a tensor as mask, got {type(mask).__name__}")
+    pairs = zip(reversed(mask.shape), reversed(input.shape), strict=False)
+    if mask.dim() > input.dim() or any(size != full and size != 1 for size, full in pairs):
+        raise RuntimeError(
+            f"{name}: expected a mask that broadcasts to the input's shape {tuple(input.shape)}, "
+            f"got {tuple(mask.shape)}"
+        )
+    return scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+
+
+def _operator(name: str) -> Operator:
     backward = getattr(torch.ops.aten, f"_{name}_backward_data")
     function = getattr(torch, name)
 
-    def formula(gradient: Tensor, saved: Saved) -> tuple[Tensor]:
-        return (backward(gradient, saved.result, saved.attributes[0], saved.result.dtype),)
+    def formula(gradient: Tensor, saved: Saved) -> tuple[Tensor | None, ...]:
+        input, scale, mask = saved.operands
+        for_scores = backward(gradient, saved.result, saved.attributes[0], saved.result.dtype)
+        if mask is not None and mask.dtype == torch.bool:
+            for_scores = for_scores.masked_fill(~mask, 0)
+        for_scale = for_scores * input if saved.wanted[1] else None
+        return for_scores if scale is None else for_scores * scale, for_scale, for_scores
 
-    def reference(input: Tensor, dim: int, dtype: torch.dtype | None, **out: Tensor) -> Tensor:
-        return function(input, dim, dtype=dtype, **out)  # type: ignore[no-any-return]
+    def reference(input: Tensor, scale: Any, mask: Any, dim: int, dtype: Any) -> Any:
+        return function(_scores(name, input, scale, mask), dim, dtype=dtype)
 
     return Operator(
         name=name,
         family="softmax",
-        operands=("input",),
+        operands=("input", "scale?", "mask?"),
         attributes={"dim": "int", "dtype": "ScalarType?"},
         reference=reference,
-        lower=partial(_lower, algorithm),
-        gradient=Gradient(formula, reads_result=True),
-        into=reference,
+        problem=partial(_problem, name == "log_softmax"),
+        candidates=CANDIDATES,
+        gradient=Gradient(formula, reads=((1, 2), (0, 2)), reads_result=True),
         casts_result=False,
+        overloads={"default": ("Tensor", "", ""), "masked": ("Tensor", "Scalar?", "Tensor?")},
     )
 
 
-SOFTMAX = _operator("softmax", "softmax_accurate")
-LOG_SOFTMAX = _operator("log_softmax", "softmax_log")
-OPERATORS = (SOFTMAX, LOG_SOFTMAX)
+OPERATORS = SOFTMAX, LOG_SOFTMAX = _operator("softmax"), _operator("log_softmax")
 
 
 def softmax(
-    input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensor | None = None
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+    scale: float | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """``torch.softmax``, over the last dimension by default. `dtype` casts the input first."""
-    return call(SOFTMAX, (input,), (dim if type(dim) is int else integer("dim", dim), dtype), out)
+    """``torch.softmax(input * scale + mask, dim, dtype)``, over the last dimension by default.
+
+    `mask` broadcasts to `input`. A boolean one keeps where it is true, as
+    ``masked_fill(~mask, -inf)`` does, so a row with nothing kept is NaN.
+    """
+    dim = dim if type(dim) is int else integer("dim", dim)
+    # This is `call`, whose frame would be a tenth of a small softmax's time.
+    run = trace if is_dynamo_compiling() else route
+    return run(SOFTMAX, (input, scale, mask), (dim, dtype), out, False)
 
 
-def softmax_(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+def softmax_(
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
     """`softmax`, written over its input."""
-    return call(SOFTMAX, (input,), (integer("dim", dim), dtype), input, True)
+    return call(SOFTMAX, (input, scale, mask), (integer("dim", dim), dtype), input, True)
 
 
 def log_softmax(
-    input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensor | None = None
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+    scale: float | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """``torch.log_softmax``, over the last dimension by default. `dtype` casts the input first."""
-    return call(LOG_SOFTMAX, (input,), (integer("dim", dim), dtype), out)
+    """The logarithm of `softmax`, computed as ``torch.log_softmax`` does."""
+    return call(LOG_SOFTMAX, (input, scale, mask), (integer("dim", dim), dtype), out)
 
 
-def log_softmax_(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+def log_softmax_(
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
     """`log_softmax`, written over its input."""
-    return call(LOG_SOFTMAX, (input,), (integer("dim", dim), dtype), input, True)
+    return call(LOG_SOFTMAX, (input, scale, mask), (integer("dim", dim), dtype), input, True)

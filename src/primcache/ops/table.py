@@ -1,18 +1,21 @@
 """Every operator, by name."""
 
+from primcache.core.operator import Operator
 from primcache.ops import (
     activations,
+    attention,
     binary,
     convolution,
     elementary,
     normalization,
+    pooling,
     products,
     softmax,
 )
-from primcache.runtime.operator import Operator
 
-OPERATORS: dict[str, Operator] = {
-    op.name: op
-    for family in (softmax, activations, elementary, binary, products, convolution, normalization)
-    for op in family.OPERATORS
-}
+_POINTWISE = softmax, activations, elementary, binary
+_FAMILIES = *_POINTWISE, products, convolution, normalization, attention, pooling
+
+OPERATORS: dict[str, Operator] = {op.name: op for family in _FAMILIES for op in family.OPERATORS}
+PUBLIC = {name: op for name, op in OPERATORS.items() if op.gradient}
+"""Those that have a public function, and a form under ``torch.ops``."""

@@ -1,63 +1,32 @@
-"""How an operator of one operand runs as oneDNN's eltwise, and the public forms that it gets."""
+"""The table's rows for operators of one operand, and the public forms that they get."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from primcache.core.errors import require
+from primcache.core.layout import elementwise_result
+from primcache.core.operator import Gradient, Operand, Operator, Saved
+from primcache.kernels import eltwise, pointwise
 from primcache.ops import arguments
-from primcache.runtime import library
-from primcache.runtime.errors import Unsupported
-from primcache.runtime.layout import Meta, elementwise_result
-from primcache.runtime.operator import Gradient, Lowering, Operand, Operator, Saved
-from primcache.runtime.program import RESULT, Algorithm, Guard, Problem, Program
-from primcache.runtime.shortcut import call
+from primcache.pytorch.dispatch import call
+from primcache.pytorch.tensors import torch_dtype
 
-SERIAL_BELOW = 8192
-
-
-class Eltwise(NamedTuple):
-    """The kernel for an operator with given parameters."""
-
-    algorithm: Algorithm
-    guard: Guard | None = None
-    """None where the kernel agrees with torch on every input."""
-    slower: Literal["never", "in place", "with avx512", "without avx512", "always"] = "never"
-    """Where torch's kernel wins."""
-    guard_unless_contiguous: Guard | None = None
-    """Takes the place of `guard` on a single element, and on any layout but the contiguous one."""
-
-
-class _Pointwise(NamedTuple):
-    algorithm: Algorithm
-    guard: Guard | None
-    data: Meta
-    threads: int
-
-    def program(self) -> Program:
-        program = Program()
-        source = program.slot(0, self.data)
-        problem = Problem("eltwise", self.threads, self.data, self.data, algorithm=self.algorithm)
-        program.run(problem, source, program.slot(RESULT.slot, self.data))
-        program.guard(source, self.data, self.guard)
-        return program
-
-
-KERNELS: dict[str, Callable[..., Eltwise]] = {}
-"""For each operator, from its parameters to its kernel. Fused activations look here too."""
+FUNCTIONS: dict[str, Callable[..., pointwise.Function]] = {}
+"""For each operator, from its parameters to its kernels' function. Fusion looks here too."""
 
 
 def unary(
     name: str,
-    kernel: Eltwise | Callable[..., Eltwise],
     reference: Callable[..., Tensor],
     backward: Callable[..., Tensor],
     *,
+    function: Callable[..., tuple[Any, ...]] | None = None,
     reads: Literal["input", "result"] = "input",
-    into: Callable[..., object] | None = None,
     parameters: Mapping[str, str] | None = None,
     family: str = "activation",
     promotes_integers: bool = False,
@@ -65,51 +34,41 @@ def unary(
 ) -> Operator:
     """A row of the operator table.
 
-    `backward` takes the gradient, the tensor that `reads` names, and the parameters. `into` is
-    needed where `reference` takes no ``out=``.
+    `backward` takes the gradient, the tensor that `reads` names, and the parameters. `function`
+    takes the parameters, and gives the kernels' name and numbers where those are not the same.
     """
-    choose = KERNELS[name] = kernel if callable(kernel) else lambda: kernel
 
-    def lower(threads: int, operand: Operand, *values: Any) -> Lowering:
+    def function_of(*values: Any) -> pointwise.Function:
+        spelled: tuple[Any, ...] = function(*values) if function else (name, *values)
+        called, *numbers = spelled
+        require(all(map(arguments.is_real, numbers)), "a parameter is no finite number")
+        return pointwise.Function(called, tuple(map(arguments.canonical, numbers)))
+
+    def problem(threads: int, operand: Operand, *values: Any) -> pointwise.Pointwise:
         source = arguments.tensor(operand)
         dtype = source.dtype
         if promotes_integers and arguments.is_exact(dtype):
-            dtype = torch.get_default_dtype()
+            dtype = arguments.default_dtype()
         arguments.require_floating(dtype)
+        chosen, largest = function_of(*values), torch.finfo(torch_dtype(dtype)).max
+        require(all(abs(each) <= largest for each in chosen.parameters), "a parameter overflows")
         result = elementwise_result(source.shape, dtype, [source])
-        try:
-            algorithm, guard, slower, other_guard = choose(*values)
-            fits = all(abs(value) <= torch.finfo(dtype).max for value in algorithm[1:])
-            arguments.require(fits, "a parameter overflows the dtype")
-        except Unsupported as refusal:
-            return Lowering(result, None, refusal=(refusal.reason, refusal.detail))
-        if source.numel == 1 or not source.is_dense_in(range(len(source.shape))):
-            guard = other_guard or guard
-        stage = arguments.stage_unless_matching(source, result)
-        threads = arguments.threads_for(source.numel, threads, SERIAL_BELOW)
-        here = "with avx512" if library.has_avx512() else "without avx512"
-        return Lowering(
-            result,
-            _Pointwise(algorithm, guard, Meta((source.numel,), (1,), dtype), threads),
-            (stage,),
-            overwrites=None if stage else 0,
-            slower=slower in ("always", here) or (stage is not None and dtype == source.dtype),
-            slower_in_place=slower == "in place",
-        )
+        return pointwise.Pointwise(chosen, (source,), result, threads)
 
     def formula(gradient: Tensor, saved: Saved) -> tuple[Tensor]:
         read = saved.result if reads == "result" else saved.operands[0]
         return (backward(gradient, read, *saved.attributes),)
 
+    FUNCTIONS[name] = function_of
     return Operator(
         name=name,
         family=family,
         operands=("input",),
         attributes=parameters or {},
         reference=reference,
-        lower=lower,
+        problem=problem,
+        candidates=eltwise.CANDIDATES,
         gradient=Gradient(formula, ((0,),) if reads == "input" else (), reads == "result"),
-        into=into or reference,
         casts_result=casts_result,
     )
 
@@ -143,7 +102,7 @@ def function(op: Operator) -> Function:
     def public(input: Tensor, *, out: Tensor | None = None) -> Tensor:
         return call(op, (input,), (), out)
 
-    return arguments.published(public, op.name, f"``torch.{op.name}`` through oneDNN.")
+    return arguments.published(public, op.name, f"``torch.{op.name}``.")
 
 
 def function_with_inplace(op: Operator) -> FunctionWithInplace:
@@ -152,7 +111,7 @@ def function_with_inplace(op: Operator) -> FunctionWithInplace:
             return call_activation(op, input, (), inplace, out)
         return call(op, (input,), (), out)
 
-    doc = f"``torch.nn.functional.{op.name}`` through oneDNN."
+    doc = f"``torch.nn.functional.{op.name}``."
     return arguments.published(public, op.name, doc)
 
 

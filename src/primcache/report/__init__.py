@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from primcache.events import LINE_EVENTS, Event, format_line
+from primcache.observe.events import LINE_EVENTS, Event, format_line
 from primcache.report._analyse.figures import figures
 from primcache.report._read.log import Log
 from primcache.report._render.text import render_text

@@ -1,1 +1,1 @@
-"""The one path that every operator call takes: check, key, policy, plan, event."""
+"""Holds only the module that stored pickles name."""

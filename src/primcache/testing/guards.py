@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from primcache.runtime.observers import Recording, record
+from primcache.observe.listeners import Recording, record
 
 _MOST_SHOWN = 5
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from primcache.models import layers
 from primcache.models.graph import nodes
+from primcache.models.layers.convolution import convolution
+from primcache.models.layers.pooling import max_pool
 
 # These take any layout, keep it, and return a new tensor.
 _KEEP_LAYOUT = (
@@ -25,13 +26,13 @@ def keep_channels_last(graph: Graph) -> None:
             continue
         is_fed = any(source in free for source in node.all_input_nodes)
         goes_on = bool(node.users) and all(map(_is_link, node.users))
-        is_convolution = node.target is layers.convolution
+        is_convolution = node.target is convolution
         if not (is_fed or (is_convolution and goes_on)):
             continue
         if is_convolution and node.args[0] not in surely_last:
             with graph.inserting_before(node):
                 node.update_arg(0, _contiguous(node.args[0], torch.channels_last))
-        if is_convolution or (node.target is layers.max_pool and node.args[0] in surely_last):
+        if is_convolution or (node.target is max_pool and node.args[0] in surely_last):
             surely_last.add(node)
         if goes_on:
             free.add(node)
@@ -54,8 +55,6 @@ def _is_link(node: Node) -> bool:
     form = nodes.form(node)
     if form is None or len(form.shape) != 4 or not form.is_dense_in(range(4)):
         return False
-    if node.target is layers.convolution:
+    if node.target is convolution:
         return bool(nodes.example(node.args[1]).dim() == 4)
-    return node.target is layers.max_pool or (
-        nodes.calls(node, *_KEEP_LAYOUT) and not nodes.writes(node)
-    )
+    return node.target is max_pool or (nodes.calls(node, *_KEEP_LAYOUT) and not nodes.writes(node))

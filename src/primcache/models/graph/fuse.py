@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from primcache.models import layers
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
+from primcache.models.layers.convolution import convolution
+from primcache.models.layers.linear import linear
 from primcache.ops import activations, fusion
 
 Fused = dict[str, Any] | None
@@ -17,7 +18,7 @@ Fused = dict[str, Any] | None
 
 def fuse_epilogues(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.target not in (layers.linear, layers.convolution):
+        if node.target not in (linear, convolution):
             continue
         matchers: tuple[Callable[[Node, Node], Fused], ...] = (_batch_norm, _residual, _activation)
         for matcher in matchers:
@@ -33,7 +34,7 @@ def fuse_epilogues(graph: Graph) -> None:
 
 def _batch_norm(product: Node, user: Node) -> Fused:
     bound = nodes.inference_batch_norm(user)
-    if product.target is not layers.convolution or not bound or bound["input"] is not product:
+    if product.target is not convolution or not bound or bound["input"] is not product:
         return None
     # Without a batch dimension, batch norm would take the wrong one for the channels.
     if nodes.example(product).dim() != nodes.example(product.args[1]).dim():
@@ -50,7 +51,11 @@ def _residual(product: Node, user: Node) -> Fused:
         return None
     other = second if first is product else first
     form = nodes.form(other)
-    if other is product or form is None or form.dtype != nodes.example(product).dtype:
+    if (
+        other is product
+        or form is None
+        or nodes.example(other).dtype != nodes.example(product).dtype
+    ):
         return None
     return {"residual": other}
 

@@ -1,4 +1,4 @@
-"""Replaces each stretch of layers, and the views between them, with one `Run`."""
+"""Replaces each stretch of layers, and the views between them, with one `Stretch`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
-from primcache.models.layer_calls import LAYERS
-from primcache.models.runs import Run
+from primcache.models.layers import LAYERS
+from primcache.models.stretch import Stretch
+from primcache.pytorch.compat import storage_id
 
 _SPLITS = ("split", "split_with_sizes", "chunk", "unbind")
 _VIEWS = ("view", "reshape", "transpose", "permute", "contiguous", "flatten", "unsqueeze", "expand")
@@ -30,7 +31,7 @@ def gather_runs(graph: Graph) -> None:
 
 def _is_layer(node: Node) -> bool:
     layer = LAYERS.get(node.target)
-    if layer is None or nodes.example(node).requires_grad:
+    if layer is None or layer.call is None or nodes.example(node).requires_grad:
         return False
     if layer.source is None:
         return True
@@ -44,7 +45,7 @@ def _is_view(node: Node) -> bool:
     if not calls(node, *_VIEWS) or node.meta.get("changes_layout"):
         return False
     view, base = nodes.example(node), nodes.example(node.args[0])
-    shares = view.untyped_storage()._cdata == base.untyped_storage()._cdata
+    shares = storage_id(view) == storage_id(base)
     return bool(shares and view.dtype == base.dtype)
 
 
@@ -61,7 +62,7 @@ def _replace(graph: Graph, members: list[Node]) -> None:
     inputs = list(dict.fromkeys(source for source in sources if source not in inside))
 
     with graph.inserting_before(members[-1].next):
-        call = graph.call_function(Run(_extract(run, inputs, outputs)).call, tuple(inputs))
+        call = graph.call_function(Stretch(_extract(run, inputs, outputs)).call, tuple(inputs))
         for index, node in enumerate(outputs):
             last = graph.call_function(operator.getitem, (call, index))
             node.replace_all_uses_with(last, lambda user: user not in inside, propagate_meta=True)

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from primcache.runtime.layout import Meta
+from primcache.core.layout import Meta
+from primcache.pytorch import compat
+from primcache.pytorch.tensors import dtype_of
 
-_NAMESPACES = (torch, F, torch._C._nn, operator)
+_NAMESPACES = (torch, F, compat.native_functions, operator)
 
 # Operators that write to nothing and switch no mode, unless they get inplace=True or out=.
 _PURE = (
@@ -60,12 +62,17 @@ def hint(value: Any) -> Any:
 def form(node: object) -> Meta | None:
     """How a plain CPU tensor looked while tracing. Sizes may change later; the rest is guarded."""
     value = example(node)
-    if type(value) is not torch._subclasses.FakeTensor or value.device.type != "cpu":
+    if not compat.is_fake(value) or value.device.type != "cpu":
         return None
     if value.layout != torch.strided or value.is_nested or not value.is_floating_point():
         return None
     shape, strides = tuple(map(hint, value.shape)), tuple(map(hint, value.stride()))
-    return None if None in shape or None in strides else Meta(shape, strides, value.dtype)
+    return None if None in shape or None in strides else Meta(shape, strides, dtype_of(value.dtype))
+
+
+def rank(node: object) -> int | None:
+    meta = form(node)
+    return meta and len(meta.shape)
 
 
 def is_tensor(node: object) -> bool:
@@ -125,5 +132,5 @@ def replace(old: Node, function: Callable[..., Any], *positional: Any, **named: 
 
 def erase_unused(*nodes: Any) -> None:
     for node in nodes:
-        if isinstance(node, Node) and not node.users and not node._erased:
+        if isinstance(node, Node) and not node.users and not compat.is_erased(node):
             node.graph.erase_node(node)

@@ -73,7 +73,7 @@ def dynamic_shapes(cache: Cache, detected: frozenset[str] = frozenset()) -> Iter
     varying.sort(key=lambda f: (f.primitive == "reorder", -costs[f.primitive], f.start))
     lead = varying[0]
     ranges = lead.ranges()
-    builds = sum(key.builds for key in affected)
+    builds = 0 if _builds_nothing(cache, cost) else sum(key.builds for key in affected)
     summary = f"{lead.primitive} ran at {len(lead.arrivals):,} sizes: " + ", ".join(
         f"{each['name']} from {each['min']} to {each['max']}" for each in ranges
     )
@@ -129,7 +129,14 @@ def _varying(families: list[_Family], detected: frozenset[str], settled: bool) -
     return [family for family in families if varies(family)]
 
 
+def _builds_nothing(cache: Cache, cost: float) -> bool:
+    """primcache times every build, and gives 0 for a plan that takes its sizes at run time."""
+    return cache.layer == "primcache" and not cost
+
+
 def _advice(cache: Cache, lead: _Family, cost: float, settled: bool) -> str:
+    if _builds_nothing(cache, cost):
+        return "Leave it: these kernels take their sizes at run time, so a new size costs nothing."
     if settled:
         return (
             "New sizes stopped arriving, so each process pays this once. To keep it out of the "

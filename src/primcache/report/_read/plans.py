@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from primcache.events import LINE_EVENTS, LINE_FIELDS
+from primcache.observe.events import LINE_EVENTS, LINE_FIELDS
 from primcache.report._read.fields import UnreadableLineError, is_decimal_comma, milliseconds
 from primcache.report._tally import Cache, Cost, Key, Stream
 

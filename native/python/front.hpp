@@ -1,0 +1,68 @@
+// The state of the front, and the part of the route that single calls and runs share.
+#pragma once
+
+#include "python/known.hpp"
+#include "runtime/plan.hpp"
+
+namespace primcache {
+
+// What Python does for a call. `Hooks` in pytorch/dispatch.py says what each one takes.
+struct Hooks {
+    Ref watched, unusual, learn, differentiate, fall_back, check_writable, share_memory;
+    Ref prepare, build, repair, deliver, publish, error_for;
+};
+
+// The GIL guards all of it.
+struct Front {
+    Torch torch;
+    Hooks hooks;
+    Ref unsupported_type, packed_type, packed_form_name, listeners, bits_name, mask_name;
+    Probe local_override;
+    int process_settings = 0;
+
+    Policy policy;
+    KnownTable learnt, patterns, resized;
+
+    int settings() const;
+    bool has_listeners() const { return PyList_Size(listeners) > 0; }
+    void forget_signatures();
+};
+
+// Never destroyed, since the interpreter is gone by then.
+extern Front &front;
+
+// One plan's part in a call or a run.
+struct Job {
+    SharedKnown known;
+    Arguments arguments;
+    SharedPlan plan;
+    Outcome outcome = hit;
+    Ref built; // what Python has to tell, if it supplied the plan
+    double seconds = 0;
+
+    // Finds the plan, or has Python build it, and counts the outcome.
+    template <typename Binding> void resolve(bool in_place, int settings, Binding binding) {
+        std::tie(outcome, plan) = front.policy.decide(known->identity, in_place, settings);
+        if (!plan) {
+            built = invoke(front.hooks.build, binding(), from_integer(outcome));
+            outcome = static_cast<Outcome>(to_integer(attribute(built, "outcome")));
+            plan = to_plan(attribute(built, "plan"));
+        }
+        ++front.policy.counts[outcome];
+    }
+
+    void publish(PyObject *binding) const;
+};
+
+// Runs jobs until one meets special values, and leaves `next` at that one. Raises for a failure.
+pc_status run_jobs(Job *&next, Job *end, bool is_timed);
+
+double seconds_now();
+
+// The routes of primcache._front, whose contracts are in core/front.py.
+Ref call(PyObject *op, PyObject *operands, PyObject *attributes, PyObject *out, PyObject *inplace);
+Ref signature_of_run(PyObject *tensors, PyObject *inputs);
+Ref link_run(PyObject *calls);
+void perform_run(PyObject *links, PyObject *tensors, PyObject *repair);
+
+} // namespace primcache

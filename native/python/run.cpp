@@ -1,0 +1,78 @@
+// A run: calls that are known beforehand, and whose plans follow one another without the GIL.
+#include <string>
+
+#include "python/front.hpp"
+
+namespace primcache {
+namespace {
+
+struct Link {
+    SharedKnown known;
+    pc_place places[PC_RESULT + 1]; // a slot is an index into the run's tensors
+};
+
+using Links = std::vector<Link>;
+
+} // namespace
+
+Ref signature_of_run(PyObject *tensors, PyObject *inputs) {
+    const Torch &torch = front.torch;
+    if (torch.is_watched()) return Ref::share(Py_None);
+    if (torch.is_grad_enabled())
+        for (const Ref &input : items_of(inputs))
+            if (torch.is_tensor(input) && torch.requires_grad(input)) return Ref::share(Py_None);
+
+    std::string bytes;
+    for (const Ref &tensor : items_of(tensors)) {
+        View view;
+        Words words;
+        if (!torch.view(tensor, false, view)) return Ref::share(Py_None);
+        words.add_tensor(view);
+        if (!words.is_complete()) return Ref::share(Py_None);
+        bytes.append(reinterpret_cast<const char *>(words.begin()),
+                     reinterpret_cast<const char *>(words.end()));
+    }
+    return Ref::own(PyBytes_FromStringAndSize(bytes.data(), bytes.size()));
+}
+
+Ref link_run(PyObject *calls) {
+    Links links;
+    for (const Ref &call : items_of(calls)) {
+        const std::vector<Ref> parts = items_of(call);
+        Link &link = links.emplace_back(Link{Capsule<SharedKnown>::unwrap(parts.at(0)), {}});
+        for (int slot = 0; slot <= PC_RESULT; ++slot) {
+            const std::vector<int64_t> place = to_integers(parts.at(1 + slot));
+            link.places[slot] = {static_cast<int32_t>(place.at(0)), place.at(1)};
+        }
+    }
+    return Capsule<Links>::wrap(std::move(links));
+}
+
+void perform_run(PyObject *capsule, PyObject *tensors, PyObject *repair) {
+    std::vector<char *> addresses;
+    for (const Ref &tensor : items_of(tensors)) addresses.push_back(front.torch.address(tensor));
+
+    const Links &links = Capsule<Links>::unwrap(capsule);
+    const int settings = front.settings();
+    const bool is_observed = front.has_listeners();
+    std::vector<Job> jobs(links.size());
+    for (size_t at = 0; at < links.size(); ++at) {
+        Job &job = jobs[at];
+        job.known = links[at].known;
+        for (int slot = 0; slot <= PC_RESULT; ++slot)
+            if (const pc_place &place = links[at].places[slot]; place.slot != PC_ABSENT)
+                job.arguments.slots[slot] = addresses.at(place.slot) + place.offset;
+        if (job.known->loops) job.arguments.nest = &job.known->loops->to_new_result;
+        const double start = is_observed ? seconds_now() : 0;
+        job.resolve(false, settings, [&] { return job.known->binding; });
+        if (is_observed) job.seconds = seconds_now() - start;
+    }
+
+    Job *next = jobs.data(), *const end = next + jobs.size();
+    for (; run_jobs(next, end, is_observed) != PC_OK; ++next)
+        invoke(repair, from_integer(next - jobs.data()));
+    if (is_observed)
+        for (const Job &job : jobs) job.publish(job.known->binding);
+}
+
+} // namespace primcache

@@ -1,0 +1,133 @@
+#include "python/tensors.hpp"
+
+#include <algorithm>
+
+namespace primcache {
+namespace {
+
+// A view of a storage without memory has its offset for an address, and no storage is this large.
+constexpr uintptr_t surely_memory = uintptr_t{1} << 42;
+
+bool is_empty(const Shape &shape) {
+    return std::find(shape.sizes, shape.sizes + shape.rank, 0) != shape.sizes + shape.rank;
+}
+
+uintptr_t end_of(const View &view) {
+    int64_t last = 0;
+    for (int dim = 0; dim < view.shape.rank; ++dim)
+        last += (view.shape.sizes[dim] - 1) * view.shape.strides[dim];
+    return reinterpret_cast<uintptr_t>(view.data) + (last + 1) * view.element_bytes();
+}
+
+} // namespace
+
+bool View::may_overlap(const View &other) const {
+    return reinterpret_cast<uintptr_t>(data) < end_of(other) &&
+           reinterpret_cast<uintptr_t>(other.data) < end_of(*this);
+}
+
+bool View::is_same(const View &other) const {
+    if (data != other.data || dtype_word() != other.dtype_word() || shape.rank != other.shape.rank)
+        return false;
+    for (int dim = 0; dim < shape.rank; ++dim) {
+        if (shape.sizes[dim] != other.shape.sizes[dim]) return false;
+        if (shape.sizes[dim] != 1 && shape.strides[dim] != other.shape.strides[dim]) return false;
+    }
+    return true;
+}
+
+Torch::Torch(PyObject *probes) {
+    const auto named = [&](const char *name) { return attribute(probes, name); };
+    exchange_ = static_cast<const dlpack::Exchange *>(
+        PyCapsule_GetPointer(named("exchange"), dlpack::capsule_name));
+    if (!exchange_) throw PythonError{};
+    while (exchange_->major_version > 1 && exchange_->older) exchange_ = exchange_->older;
+    if (exchange_->major_version != 1 || !exchange_->view)
+        throw Failure(PC_FAILED, "expected torch to offer DLPack 1, got DLPack " +
+                                     std::to_string(exchange_->major_version));
+    tensor_type_ = named("tensor_type");
+    parameter_type_ = named("parameter_type");
+    dtype_type_ = named("dtype_type");
+    requires_grad_ = attribute(tensor_type_, "requires_grad");
+    get_property_ =
+        reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(+requires_grad_), Py_tp_descr_get));
+    if (!get_property_) throw Failure(PC_FAILED, "expected Tensor.requires_grad to be a property");
+    allocate_ = Probe(named("allocate"));
+    zero_ = from_integer(0);
+    for (const Ref &watcher : items_of(named("watchers"))) watchers_.emplace_back(watcher);
+    for (const Ref &variable : items_of(named("variables"))) {
+        const std::vector<Ref> parts = items_of(variable);
+        variables_.push_back({parts.at(0), parts.at(1), parts.at(2)});
+    }
+    threads_ = Probe(named("threads"));
+    is_grad_enabled_ = Probe(named("is_grad_enabled"));
+    is_inference_mode_ = Probe(named("is_inference_mode"));
+    const auto method = [&](const char *name) {
+        return Probe(attribute(tensor_type_, name), attribute(named("any_tensor"), name));
+    };
+    is_inference_ = method("is_inference");
+    is_negated_ = method("is_neg");
+    storage_offset_ = method("storage_offset");
+    is_copy_on_write_ = Probe(named("is_copy_on_write"));
+    alias_ = Probe(named("alias"));
+    increment_versions_ = Probe(named("increment_versions"));
+}
+
+bool Torch::is_watched() const {
+    for (const Probe &watcher : watchers_)
+        if (const Ref answer = watcher(); answer != zero_ && is_true(answer)) return true;
+    for (const Variable &variable : variables_)
+        if (PyDict_GetItemWithError(variable.globals, variable.name) != variable.quiet) return true;
+    return false;
+}
+
+bool Torch::requires_grad(PyObject *tensor) const {
+    return is_true(Ref::own(get_property_(requires_grad_, tensor, nullptr)));
+}
+
+bool Torch::may_be_protected(PyObject *tensor) const {
+    return (requires_grad(tensor) && is_grad_enabled()) ||
+           (is_true(is_inference_(tensor)) && !is_true(is_inference_mode_()));
+}
+
+bool Torch::export_view(PyObject *tensor, View &view) const {
+    dlpack::Tensor exported;
+    if (without_unwinding([&] { return exchange_->view(tensor, &exported); })) throw PythonError{};
+    view.shape = {exported.rank, exported.sizes, exported.strides};
+    view.data =
+        reinterpret_cast<char *>(reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset);
+    view.dtype = exported.dtype;
+    return exported.device_type == dlpack::cpu;
+}
+
+bool Torch::view(PyObject *object, bool is_written, View &view) const {
+    if (!is_tensor(object)) return false;
+    try {
+        if (is_true(is_negated_(object))) return false;
+        // DLPack asks for a writable pointer, which would copy such a tensor.
+        if (!is_written && is_true(is_copy_on_write_(object))) view.alias = alias_(object);
+        if (!export_view(view.alias ? view.alias : object, view)) return false;
+    } catch (const PythonError &) {
+        // torch raises for a tensor without plain storage, and for a dtype that DLPack lacks.
+        if (!PyErr_ExceptionMatches(PyExc_RuntimeError) &&
+            !PyErr_ExceptionMatches(PyExc_BufferError))
+            throw;
+        PyErr_Clear();
+        return false;
+    }
+    const uintptr_t address = reinterpret_cast<uintptr_t>(view.data);
+    if (address >= surely_memory || is_empty(view.shape)) return true;
+    return address > uintptr_t(to_integer(storage_offset_(object)) * view.element_bytes());
+}
+
+char *Torch::address(PyObject *tensor) const {
+    View view;
+    export_view(tensor, view);
+    return view.data;
+}
+
+void Torch::note_write(PyObject *tensor) const {
+    increment_versions_(Ref::own(PyTuple_Pack(1, tensor)));
+}
+
+} // namespace primcache

@@ -1,0 +1,1 @@
+"""Signatures, problems, plans, their cache and the settings. Nothing here imports torch."""

@@ -1,0 +1,221 @@
+"""The LRU of plans, and the one owner of all that the cache remembers.
+
+Hits and bypasses are decided and counted in ``native/runtime/policy.cpp``, and don't come here
+unless a plan is needed. They leave marks, which are replayed before the order matters.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+
+from primcache.core import native, settings
+from primcache.core.binding import Binding
+from primcache.core.errors import Unsupported
+from primcache.core.front import front
+from primcache.observe import listeners, misses
+from primcache.observe.calls import call_site
+from primcache.observe.counters import Reasons, Stats
+from primcache.observe.events import Outcome
+
+SPARE_PLANS = 32
+"""Bypassed calls keep their latest plans beside the LRU, for the next layer of the same request."""
+
+OUTCOMES: Sequence[tuple[Outcome, str | None]] = (
+    ("hit", None),
+    ("miss", None),
+    *(("bypass", reason) for reason in ("inplace", "dynamic", "disabled")),
+)
+_HIT, _MISS, _INPLACE, _DYNAMIC, _DISABLED = range(len(OUTCOMES))
+_DETAILS = {
+    "inplace": "the call writes in place, or bypass_inplace is 'ops'",
+    "disabled": "capacity is 0",
+    "evicted": "built before, and since pushed out of the LRU",
+}
+_NEIGHBOURS = 64
+
+
+class Supply(NamedTuple):
+    """A plan for the native route, and what it took to get it."""
+
+    plan: native.Plan
+    outcome: int
+    seconds: float = 0.0
+    """Of building, within the call."""
+    earlier_seconds: float = 0.0
+    """Of choosing its kernels, when its binding was made."""
+    was_evicted: bool = False
+    evicted: Sequence[Binding] = ()
+    neighbours: Sequence[Binding] = ()
+
+
+class _Entry(NamedTuple):
+    plan: native.Plan
+    binding: Binding
+
+
+class PlanCache:
+    """Thread-safe. Changes hold `native.building`, for which hits never wait."""
+
+    def __init__(self) -> None:
+        self.derived: dict[Hashable, Any] = {}
+        """What else was worked out from signatures. It is forgotten whenever they are."""
+        self._signatures = 0
+        self._entries: LRUCache[bytes, _Entry] = LRUCache(0)
+        self._spares: LRUCache[bytes, native.Plan] = LRUCache(SPARE_PLANS)
+        self._neighbours: defaultdict[str, deque[Binding]] = defaultdict(
+            lambda: deque(maxlen=_NEIGHBOURS)
+        )
+        self._evictions = 0
+        self._create_seconds = 0.0
+        self._fallbacks: Counter[str] = Counter()
+        self.resize(settings.process.capacity)
+
+    def supply(self, binding: Binding, outcome: int) -> Supply:
+        """The plan for a miss, or for a bypass that has none at hand."""
+        key = binding.key
+        with native.building:
+            self._replay_marks()
+            if outcome == _MISS and key in self._entries:  # another thread was faster
+                plan = self._entries[key].plan
+                front.lodge(key, binding.family, plan, False)
+                return Supply(plan, _HIT)
+            built = self._spare_or_build(binding)
+            if outcome == _MISS and self._entries.maxsize:
+                return self._insert(binding, built)
+            is_kept = self._entries.maxsize and settings.process.onednn_capacity != 0
+            if is_kept and key not in self._entries:
+                if len(self._spares) == SPARE_PLANS:
+                    front.evict(self._spares.popitem()[0])
+                self._spares[key] = built.plan
+                front.lodge(key, binding.family, built.plan, True)
+            neighbours = self._meet(binding) if outcome == _DYNAMIC else ()
+            outcome = _DISABLED if outcome == _MISS else outcome
+            return built._replace(outcome=outcome, neighbours=neighbours)
+
+    def _spare_or_build(self, binding: Binding) -> Supply:
+        start = time.perf_counter()
+        try:
+            plan = self._spares.pop(binding.key, None) or native.Plan(binding.solution.steps)
+        except Unsupported:
+            # oneDNN chose a kernel that it can't build. The next binding will hear so at once.
+            self.forget_signatures()
+            raise
+        if binding.solution.is_sizeless:
+            return Supply(plan, _MISS)
+        built = Supply(plan, _MISS, time.perf_counter() - start, binding.choosing_seconds)
+        binding.choosing_seconds = 0.0
+        self._create_seconds += built.seconds + built.earlier_seconds
+        return built
+
+    def _insert(self, binding: Binding, built: Supply) -> Supply:
+        evicted = self._evict_down_to(self._entries.maxsize - 1)
+        self._entries[binding.key] = _Entry(built.plan, binding)
+        was_evicted = front.lodge(binding.key, binding.family, built.plan, False)
+        neighbours = self._meet(binding)
+        return built._replace(was_evicted=was_evicted, evicted=evicted, neighbours=neighbours)
+
+    def _replay_marks(self) -> None:
+        for key in front.take_marks():
+            if self._entries.get(key) is None:
+                self._spares.get(key)
+
+    def _evict_down_to(self, count: float) -> list[Binding]:
+        evicted = []
+        while len(self._entries) > count:
+            key, entry = self._entries.popitem()
+            front.evict(key)
+            evicted.append(entry.binding)
+        self._evictions += len(evicted)
+        return evicted
+
+    def _meet(self, binding: Binding) -> Sequence[Binding]:
+        """The operator's latest new calls, to explain this one by."""
+        neighbours = self._neighbours[binding.signature.op.name]
+        earlier = tuple(neighbours)
+        if not earlier or earlier[0] is not binding:
+            neighbours.appendleft(binding)
+        return earlier
+
+    def publish(self, binding: Binding, index: int, supply: Supply | None, seconds: float) -> None:
+        """Tells the listeners of a call that ran a plan, and took `seconds` in all."""
+        outcome, reason = OUTCOMES[index]
+        reason = "evicted" if supply and supply.was_evicted else reason
+        detail = _DETAILS.get(reason or "", "")
+        if outcome != "hit" and not detail:
+            neighbours = supply.neighbours if supply else self._meet(binding)
+            known = (neighbour.description for neighbour in neighbours)
+            cause, detail = misses.explain(binding.description, known, binding.is_same_with)
+            reason = reason or cause
+        building, evicted = (supply.seconds, supply.evicted) if supply else (0.0, ())
+        event = binding.description.event(
+            outcome,
+            reason=reason,
+            detail=detail,
+            impl=binding.impl,
+            site=call_site(),
+            create_ms=(building + supply.earlier_seconds) * 1e3 if supply else 0.0,
+            exec_ms=max(seconds - building, 0.0) * 1e3,
+            evictions=len(evicted),
+        )
+        listeners.publish(event, [each.description.event("miss") for each in evicted])
+
+    def count_fallback(self, reason: str) -> None:
+        with listeners.lock:
+            self._fallbacks[reason] += 1
+
+    def note_signature(self) -> None:
+        """Bounds what is kept of signatures. Starting afresh keeps hits free of bookkeeping."""
+        self._signatures += 1
+        if self._signatures > max(8192, 4 * self._entries.maxsize):
+            self.forget_signatures()
+
+    def forget_signatures(self) -> None:
+        self._signatures = 0
+        self.derived.clear()
+        front.forget_signatures()
+
+    def resize(self, capacity: int) -> None:
+        """Sets the capacity, evicts what no longer fits, and drops the spare plans."""
+        with native.building:
+            self._replay_marks()
+            evicted = self._evict_down_to(capacity)
+            kept = [self._entries.popitem() for _ in range(len(self._entries))]
+            self._entries = LRUCache(capacity)
+            self._entries.update(kept)
+            while self._spares:
+                front.evict(self._spares.popitem()[0])
+        listeners.publish(None, [each.description.event("miss") for each in evicted])
+
+    def clear(self) -> None:
+        with native.building:
+            front.clear()
+            self._entries.clear()
+            self._spares.clear()
+            self._neighbours.clear()
+            self.forget_signatures()
+            native.forget_kernels()
+
+    def stats(self) -> Stats:
+        with listeners.lock:
+            counts, fallbacks = front.counts(), Reasons(self._fallbacks)
+        bypasses = {
+            OUTCOMES[index][1] or "": counts[index] for index in range(_INPLACE, len(counts))
+        }
+        return Stats(
+            calls=sum(counts) + sum(fallbacks.values()),
+            hits=counts[_HIT],
+            misses=counts[_MISS],
+            evictions=self._evictions,
+            entries=len(self._entries),
+            create_seconds=self._create_seconds,
+            bypasses=Reasons(bypasses),
+            fallbacks=fallbacks,
+        )
+
+
+plans = PlanCache()

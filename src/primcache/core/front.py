@@ -1,0 +1,156 @@
+"""The native front: the one route of a known signature, in ``native/python/``.
+
+It reads tensors' metadata, finds the signature, judges aliasing, counts and runs. For all else it
+calls the hooks that `connect` gave it. Its functions take positional arguments only.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NewType, Protocol
+
+from primcache.core import native
+from primcache.core.binding import Binding
+from primcache.core.layout import Dims, Meta
+from primcache.core.operator import Packed
+from primcache.core.steps import RESULT, Place
+
+MOST_LOOPS = 8
+"""The highest rank that a sizeless solution may have."""
+
+Known = NewType("Known", object)
+"""The native half of a binding."""
+Links = NewType("Links", object)
+"""The native half of a run."""
+
+
+class _Loops(NamedTuple):
+    plan: native.Plan
+    order: Dims
+    axis: int
+    metas: Sequence[Meta | None]
+    """As the steps see them: the operands by slot, a new result, and any destination."""
+    is_resizable: bool
+
+
+class _Facts(NamedTuple):
+    flags: Callable[[], object] | None
+    """The binding holds for as long as this gives what it gives now."""
+    result_form: object = None
+    """The allocator's arguments for a new result; None for a refused call."""
+    key: bytes = b""
+    family: bytes = b""
+    has_inplace_form: bool = False
+    overwrites: Sequence[int] = ()
+    prepares: bool = False
+    """Whether an operand is staged or packed."""
+    converts: bool = False
+    """Whether torch must copy what the steps write into the result."""
+    fits_destination: bool = False
+    loops: _Loops | None = None
+
+
+class _Module(Protocol):
+    def connect(self, probes: object, hooks: object, /) -> None:
+        """Must come before any call."""
+
+    def call(self, op: object, operands: Any, attributes: Any, out: Any, inplace: bool, /) -> Any:
+        """Runs an operator on tuples of operands and attributes."""
+
+    def call_unwatched(
+        self, op: object, operands: Any, attributes: Any, out: Any, inplace: bool, /
+    ) -> Any:
+        """`call`, with no regard to tracers, modes and the profiler."""
+
+    def is_plain(self, tensor: object, /) -> bool:
+        """Whether a tensor's pointer and strides lead to its values."""
+
+    def know(self, binding: Binding, facts: _Facts, /) -> tuple[Known, bytes]:
+        """Also gives the key, with any sizes mixed in."""
+
+    def forget_signatures(self) -> None: ...
+
+    def run_alone(self, plan: native.Plan, source: int, result: int, /) -> None:
+        """Runs a plan of one operand on two addresses, outside the cache and its counts."""
+
+    def signature_of_run(self, tensors: Sequence[Any], inputs: Sequence[Any], /) -> bytes | None:
+        """None if anything watches, a tensor is not plain, or an input needs a gradient."""
+
+    def link_run(self, calls: Sequence[Sequence[Known | Place]], /) -> Links:
+        """Each call is its signature, then the places of its four operands and its result."""
+
+    def perform_run(
+        self, links: Links, tensors: Sequence[Any], repair: Callable[[int], None], /
+    ) -> None:
+        """A place's slot indexes `tensors`. `repair` gets each call that met special values."""
+
+    def set_settings(self, bits: int, capacity: int, /) -> None: ...
+
+    def lodge(self, key: bytes, family: bytes, plan: native.Plan, is_spare: bool, /) -> bool:
+        """Notes a plan that the cache holds. Says whether the LRU has had its key before."""
+
+    def evict(self, key: bytes, /) -> None: ...
+
+    def clear(self) -> None:
+        """Forgets the plans that were lodged, and the history of shapes."""
+
+    def take_marks(self) -> list[bytes]:
+        """The keys whose plans were used since the last time, least recent first."""
+
+    def counts(self) -> Dims:
+        """Of each of `cache.OUTCOMES`."""
+
+
+def _load() -> Any:
+    # One file holds this module and cffi's, so that both see the same plans.
+    spec = importlib.util.spec_from_file_location("primcache._front", native.EXTENSION_PATH)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)
+
+
+front: _Module = _load()
+
+
+def know(
+    binding: Binding,
+    out: Meta | None,
+    form_of: Callable[[Meta], object],
+    flags: Callable[[], object] | None,
+) -> Known:
+    """Readies a binding for the native route. `out` is a destination that has passed its checks."""
+    if binding.refusal:
+        return front.know(binding, _Facts(flags))[0]
+    signature, solution, result = binding.signature, binding.solution, binding.problem.result
+    fits = out is not None and not solution.computed
+    if out is not None and fits:
+        # Sizeless steps follow any strides.
+        fits = result.matches(out._replace(strides=result.strides) if solution.is_sizeless else out)
+    prepares = any(solution.stages) or Packed in map(type, signature.operands)
+
+    loops = None
+    if solution.is_sizeless:
+        metas = [each if isinstance(each, Meta) else None for each in signature.operands]
+        metas += [None] * (RESULT.slot - len(metas))
+        for slot, stage in enumerate(solution.stages):
+            metas[slot] = stage.copy if stage else metas[slot]
+        order = result.order
+        is_dense = result == Meta.dense(result.shape, result.dtype, order)
+        is_resizable = is_dense and not prepares and not flags and (out is None or fits)
+        plan = native.Plan(solution.steps)
+        loops = _Loops(plan, order, solution.axis, [*metas, result, out], is_resizable)
+
+    facts = _Facts(
+        flags,
+        form_of(solution.computed or result),
+        binding.key,
+        binding.family,
+        signature.op.family in ("softmax", "activation", "elementwise"),
+        solution.overwrites,
+        prepares,
+        solution.computed is not None,
+        fits,
+        loops,
+    )
+    known, binding.key = front.know(binding, facts)
+    return known

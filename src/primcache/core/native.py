@@ -1,0 +1,225 @@
+"""The only module that touches cffi: turns the records of `steps` into native objects."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import weakref
+from functools import cache
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+
+import primcache._native as _native
+from primcache.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
+from primcache.core.errors import Unsupported
+from primcache.core.layout import Meta
+from primcache.core.steps import RESULT, Algorithm, Primitive, Steps, Typed, WeightFormat
+
+ffi, lib = _native.ffi, _native.lib
+EXTENSION_PATH: str = _native.__file__
+PROCESSOR_ISA: int = lib.pc_processor_isa()
+
+_DTYPES = {
+    FLOAT32: lib.PC_FLOAT32,
+    BFLOAT16: lib.PC_BFLOAT16,
+    FLOAT16: lib.PC_FLOAT16,
+    BOOL: lib.PC_BOOL,
+}
+
+building: threading.RLock = threading.RLock()
+"""Held around everything that takes oneDNN's own locks, so that a fork can wait for it."""
+
+
+class Library(NamedTuple):
+    path: str
+    version: str
+    isa: str
+    kept_scratch_bytes: int
+
+
+def error_for(status: int) -> Exception:
+    """The exception for the status that this thread's last native call returned."""
+    message = ffi.string(lib.pc_last_error()).decode(errors="replace")
+    if status == lib.PC_UNIMPLEMENTED:
+        return Unsupported("unimplemented", message)
+    if status == lib.PC_REFERENCE_ONLY:
+        return Unsupported("reference-kernel", message)
+    return MemoryError(message) if status == lib.PC_NO_MEMORY else RuntimeError(message)
+
+
+def _check(status: int) -> None:
+    if status:
+        raise error_for(status)
+
+
+def load(path: str) -> Library:
+    """Binds the native layer to a libdnnl; raises RuntimeError if that one is unusable."""
+    found = ffi.new("pc_library *")
+    _check(lib.pc_load(os.fsencode(path), found))
+    isa = ffi.string(found.isa).decode().removeprefix("cpu_isa_")
+    version = f"{found.major}.{found.minor}.{found.patch}"
+    return Library(path, version, isa, found.kept_scratch_bytes)
+
+
+def onednn_capacity() -> int:
+    with building:
+        return int(lib.pc_onednn_capacity())
+
+
+def set_onednn_capacity(capacity: int) -> None:
+    with building:
+        _check(lib.pc_set_onednn_capacity(capacity))
+
+
+class Kernel:
+    """oneDNN's choice of implementation for a primitive. Get one from `choose`."""
+
+    def __init__(self, primitive: Primitive) -> None:
+        layout = choose(primitive.layout_of) if primitive.layout_of else None
+        chosen = ffi.new("pc_kernel **")
+        _check(lib.pc_kernel_choose(_primitive_struct(primitive, layout), chosen))
+        self.handle = ffi.gc(chosen[0], lib.pc_kernel_free)
+        self.name: str = ffi.string(lib.pc_kernel_name(self.handle)).decode()
+        self.is_compiled = False
+
+    @property
+    def weights_bytes(self) -> int:
+        return int(lib.pc_kernel_weights_bytes(self.handle))
+
+    def column_blocks(self) -> Meta | None:
+        """Its packed float32 matrix as blocks by inner size by columns, if that is its layout."""
+        found = ffi.new("pc_tensor *")
+        _check(lib.pc_kernel_column_blocks(self.handle, found))
+        if not found.rank:
+            return None
+        return Meta(tuple(found.sizes[0:3]), tuple(found.strides[0:3]), FLOAT32)
+
+    def has_layout_of(self, other: Kernel) -> bool:
+        return bool(lib.pc_kernel_same_layout(self.handle, other.handle))
+
+
+_kernels_in_use: weakref.WeakValueDictionary[Primitive, Kernel] = weakref.WeakValueDictionary()
+# Some of these stand for a layout, and are never compiled. The rest wait between
+# the choice of a candidate and the building of its plan.
+_uncompiled: LRUCache[Primitive, Kernel] = LRUCache(128)
+_refusals: LRUCache[Primitive, tuple[str, str]] = LRUCache(1024)
+
+
+def choose(primitive: Primitive) -> Kernel:
+    """The kernel for a primitive, shared with the plans that have it. Raises `Unsupported`."""
+    with building:
+        kernel = _kernels_in_use.get(primitive) or _uncompiled.get(primitive)
+        if kernel is None:
+            if primitive in _refusals:
+                raise Unsupported(*_refusals[primitive])
+            try:
+                kernel = _uncompiled[primitive] = Kernel(primitive)
+            except Unsupported as refusal:
+                _refusals[primitive] = refusal.reason, refusal.detail
+                raise
+        return kernel
+
+
+def _compiled(primitive: Primitive) -> Kernel:
+    with building:
+        kernel = choose(primitive)
+        if not kernel.is_compiled:
+            _uncompiled.pop(primitive, None)
+            try:
+                _check(lib.pc_kernel_compile(kernel.handle))
+            except Unsupported as refusal:
+                _refusals[primitive] = refusal.reason, refusal.detail
+                raise
+            kernel.is_compiled = True
+            _kernels_in_use[primitive] = kernel
+        return kernel
+
+
+def forget_kernels() -> None:
+    """Drops all that is kept of primitives, apart from the kernels that plans hold."""
+    with building:
+        _uncompiled.clear()
+        _refusals.clear()
+
+
+def implementation(primitive: Primitive) -> str:
+    """The name of the kernel that would run a primitive, or "" if there is no optimised one."""
+    try:
+        return choose(primitive).name
+    except Unsupported:
+        return ""
+
+
+def format_bytes(format: WeightFormat) -> int:
+    return choose(format.chosen_for).weights_bytes if format.chosen_for else format.values.span
+
+
+def is_same_format(first: WeightFormat, second: WeightFormat) -> bool:
+    if first.chosen_for and second.chosen_for:
+        return choose(first.chosen_for).has_layout_of(choose(second.chosen_for))
+    return (first.values, first.chosen_for) == (second.values, second.chosen_for)
+
+
+class Plan:
+    """Steps, and the kernels that they run. Immutable, and safe on any number of threads."""
+
+    __slots__ = ("_kernels", "address", "handle")
+
+    def __init__(self, steps: Steps) -> None:
+        self._kernels = {primitive: _compiled(primitive) for primitive in steps.primitives}
+        scans = [
+            (place, _DTYPES[meta.dtype], meta.numel, guard.low, guard.high, guard.tiny)
+            for place, meta, guard in steps.scans
+        ]
+        slots = [steps.slots.get(slot) for slot in range(RESULT.slot + 1)]
+        outline = (
+            ffi.new("pc_scan[]", scans),
+            len(scans),
+            getattr(lib, f"PC_WATCH_{steps.watch.upper()}"),
+            [meta.span if meta else 0 for meta in slots] + [steps.scratch_bytes],
+            [meta.dtype.itemsize if meta else 1 for meta in slots],
+        )
+        created = ffi.new("pc_plan **")
+        _check(lib.pc_plan_create(ffi.new("pc_outline *", outline), created))
+        self.handle = ffi.gc(created[0], lib.pc_plan_free)
+        self.address = int(ffi.cast("uintptr_t", self.handle))
+        for step in steps.items:
+            struct, add = _interface_of(type(step).__name__)
+            fields = {
+                name: self._kernels[value].handle if name == "kernel" else _field(value)
+                for name, value in step._asdict().items()
+                if value is not None
+            }
+            _check(add(self.handle, ffi.new(struct, fields)))
+
+
+@cache
+def _interface_of(step: str) -> tuple[str, Any]:
+    """`CheckMoments` is the struct ``pc_check_moments``, which ``pc_add_check_moments`` takes."""
+    name = re.sub("(?<!^)(?=[A-Z])", "_", step).lower()
+    return f"pc_{name} *", getattr(lib, f"pc_add_{name}")
+
+
+def _field(value: Any) -> Any:
+    convert = _CONVERSIONS.get(type(value))
+    return convert(value) if convert else value
+
+
+def _primitive_struct(primitive: Primitive, layout: Kernel | None = None) -> Any:
+    given = primitive._replace(layout_of=None)._asdict()
+    fields = {name: _field(value) for name, value in given.items() if value is not None}
+    fields["kind"] = getattr(lib, f"PC_{primitive.kind.upper()}")
+    fields["layout_of"] = layout.handle if layout else ffi.NULL
+    return ffi.new("pc_primitive *", fields)
+
+
+_CONVERSIONS: dict[type, Any] = {
+    str: str.encode,
+    DType: _DTYPES.__getitem__,
+    Typed: lambda operand: (operand.slot, _DTYPES[operand.dtype]),
+    Meta: lambda meta: (_DTYPES[meta.dtype], len(meta.shape), meta.shape, meta.strides),
+    Algorithm: lambda algorithm: (algorithm.name.encode(), *algorithm[1:]),
+    Primitive: _primitive_struct,
+}

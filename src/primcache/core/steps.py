@@ -1,0 +1,238 @@
+"""Plain records of what a plan does. Their fields mirror ``native/python/primcache.h``."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+from primcache.core.dtypes import FLOAT32, DType
+from primcache.core.layout import Dims, Meta
+
+MOST_BYTES = 2**31 - 1
+"""In one tensor: some of oneDNN's kernels keep byte offsets in 32 bits."""
+
+RUN_TIME = -1
+"""A size or stride that a oneDNN kernel learns only when it runs."""
+
+Kind = Literal[
+    "eltwise",
+    "binary",
+    "softmax",
+    "layer_norm",
+    "matmul",
+    "inner_product",
+    "convolution",
+    "max_pool",
+    "reorder",
+]
+Watch = Literal["nothing", "filters", "decides"]
+
+
+class Algorithm(NamedTuple):
+    name: str = ""
+    alpha: float = 0.0
+    beta: float = 0.0
+
+
+class Primitive(NamedTuple):
+    """Everything that determines one of oneDNN's kernels."""
+
+    kind: Kind
+    threads: int
+    source: Meta
+    result: Meta | None
+    weights: Meta | None = None
+    bias: Meta | None = None
+    residual: Meta | None = None
+    algorithm: Algorithm = Algorithm()
+    scale: float = 1.0
+    epsilon: float = 0.0
+    window: Dims = ()
+    strides: Dims = ()
+    dilations: Dims = ()
+    pad_before: Dims = ()
+    pad_after: Dims = ()
+    choose_layout: bool = False
+    layout_of: Primitive | None = None
+    skip: int = 0
+
+
+class WeightFormat(NamedTuple):
+    """How a packed weight lies in memory."""
+
+    values: Meta
+    """In the shape that its kernel gives it. The strides hold unless oneDNN chooses."""
+    threads: int
+    chosen_for: Primitive | None = None
+    """The primitive for which oneDNN chooses a blocked layout."""
+
+    @classmethod
+    def chosen(cls, primitive: Primitive) -> WeightFormat:
+        assert primitive.weights is not None
+        return cls(primitive.weights, primitive.threads, primitive._replace(choose_layout=True))
+
+    def reorder_from(self, source: Meta) -> Primitive:
+        result = None if self.chosen_for else self.values
+        return Primitive("reorder", self.threads, source, result, layout_of=self.chosen_for)
+
+
+class Place(NamedTuple):
+    slot: int
+    offset: int = 0
+
+    def after(self, count: int) -> Place:
+        return Place(self.slot, self.offset + count)
+
+
+ABSENT, RESULT, SCRATCH, NUMBER = Place(-1), Place(4), Place(5), Place(6)
+
+
+class Grid(NamedTuple):
+    """The three-dimensional grid of places at which a move repeats. Strides are in bytes."""
+
+    sizes: Dims = (1, 1, 1)
+    source: Dims = (0, 0, 0)
+    result: Dims = (0, 0, 0)
+
+
+class Typed(NamedTuple):
+    """An operand of a kernel that takes its sizes and strides with each call."""
+
+    slot: int = ABSENT.slot
+    dtype: DType = FLOAT32
+
+
+class Onednn(NamedTuple):
+    kernel: Primitive
+    source: Place
+    result: Place
+    weights: Place = ABSENT
+    bias: Place = ABSENT
+    residual: Place = ABSENT
+    moments: Place = ABSENT
+    actual: Primitive | None = None
+
+
+class CheckMoments(NamedTuple):
+    moments: Place
+    rows: int
+    epsilon: float
+
+
+class Copy(NamedTuple):
+    source: Place
+    result: Place
+    bytes: int
+    grid: Grid = Grid()
+
+
+class Fill(NamedTuple):
+    result: Place
+    bytes: int
+    grid: Grid = Grid()
+    value: float = 0.0
+
+
+class Mask(NamedTuple):
+    mask: Place
+    dtype: DType
+    scores: Place
+    length: int
+    grid: Grid
+
+
+class Softmax(NamedTuple):
+    isa: int
+    threads: int
+    source: Typed
+    scale: Typed
+    mask: Typed
+    result: Typed
+    is_log: bool
+
+
+class Pointwise(NamedTuple):
+    isa: int
+    threads: int
+    function: str
+    parameters: tuple[float, ...]
+    first: Typed
+    second: Typed
+    result: Typed
+
+
+class Stream(NamedTuple):
+    isa: int
+    threads: int
+    blocks: Meta
+    columns: int
+    source: Place
+    result: Place
+    weights: Place
+    bias: Place
+    residual: Place
+
+
+class Winograd(NamedTuple):
+    isa: int
+    convolution: Primitive
+    kernel: Primitive
+    chunk: int
+    source: Place
+    result: Place
+    weights: Place
+    bias: Place
+    residual: Place
+
+
+Step = Onednn | CheckMoments | Copy | Fill | Mask | Softmax | Pointwise | Stream | Winograd
+
+
+class Guard(NamedTuple):
+    """The inputs on which a oneDNN kernel agrees with torch; results for the rest are repaired.
+
+    NaN is always outside. `flagged` says that the processor raises its invalid-operation flag for
+    every input that needs repair, which spares a call that is not in place from reading them twice.
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+    tiny: float = 0.0
+    flagged: bool = False
+
+
+class Steps:
+    """Collects all that a plan is built from. A digest of its attributes is the plan's key."""
+
+    def __init__(self, *steps: Step) -> None:
+        self.items: list[Step] = list(steps)
+        self.scans: list[tuple[Place, Meta, Guard]] = []
+        self.watch: Watch = "nothing"
+        self.slots: dict[int, Meta] = {}
+        self.scratch_bytes = 0
+
+    def add(self, step: Step) -> None:
+        self.items.append(step)
+
+    def slot(self, index: int, meta: Meta | None) -> Place:
+        """Declares what a call passes as an operand, or as `RESULT.slot`."""
+        if meta is None:
+            return ABSENT
+        self.slots[index] = meta
+        return Place(index)
+
+    def scratch(self, count: int) -> Place:
+        place = SCRATCH.after(self.scratch_bytes)
+        self.scratch_bytes += -(-count // 64) * 64
+        return place
+
+    def guard(self, place: Place, meta: Meta, guard: Guard | None) -> None:
+        """Has each call look for values outside `guard` in the dense tensor at `place`."""
+        if guard is not None:
+            self.scans.append((place, meta, guard))
+            if guard.flagged:
+                self.watch = "filters"
+
+    @property
+    def primitives(self) -> list[Primitive]:
+        return [kernel for step in self.items if (kernel := getattr(step, "kernel", None))]

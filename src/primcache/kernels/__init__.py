@@ -1,0 +1,1 @@
+"""For each kind of problem, the candidates that may solve it, and their steps."""

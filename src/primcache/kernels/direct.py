@@ -1,0 +1,89 @@
+"""A convolution by oneDNN's convolution primitive, or by its product where the window is 1x1."""
+
+from __future__ import annotations
+
+import functools
+
+from primcache.core import native
+from primcache.core.errors import Unsupported
+from primcache.core.layout import Meta, channels_last_order
+from primcache.core.operator import Candidate, Packed, Solution, stage_unless_matching
+from primcache.core.steps import Algorithm, Onednn, Place, Steps, WeightFormat
+from primcache.kernels import quirks
+from primcache.kernels.convolution import Convolution, Filter
+from primcache.kernels.epilogue import Epilogue
+
+# Batch and output sizes at which a weight layout must be oneDNN's choice, to count as steady.
+_PROBES = ((1, 28), (1, 7), (1, 10), (8, 16), (1, 56))
+_MOST_IMPLEMENTATIONS = 3
+
+
+def _as_product(problem: Convolution) -> Solution:
+    """Its packed format suits every size."""
+    weight = problem.weight
+    if isinstance(weight, Packed):
+        product = problem.as_product("packed")
+        return problem.solution(product.add_steps, format=product.format())
+    product = problem.as_product("by column" if min(weight.shape[:2]) > 1 else "by row")
+    stage = stage_unless_matching(weight, Meta.dense(weight.shape, weight.dtype))
+    return problem.solution(product.add_steps, stage)
+
+
+@functools.lru_cache(1024)
+def _steady_format(filter: Filter, threads: int) -> WeightFormat | None:
+    """That of the fastest implementation which wants the same one at every input size."""
+    probes = []
+    for batch, size in _PROBES:
+        parts = zip(filter.overhangs, filter.strides, strict=True)
+        sizes = (max((size - 1) * stride + overhang, 1) for overhang, stride in parts)
+        probes.append(filter.primitive((batch, filter.channels, *sizes), Epilogue(), threads))
+    for skip in range(_MOST_IMPLEMENTATIONS):
+        first, *others = (
+            WeightFormat.chosen(probe._replace(threads=threads, skip=skip)) for probe in probes
+        )
+        try:
+            if all(native.is_same_format(first, other) for other in others):
+                return first
+        except Unsupported:
+            break
+    return None
+
+
+def _directly(problem: Convolution) -> Solution:
+    filter, weight, convolution = problem.filter, problem.weight, problem.primitive()
+    # oneDNN skips the padding, where torch multiplies an infinite or NaN weight by zero.
+    checks_weights = filter.is_padded and not (isinstance(weight, Packed) and weight.finite)
+    format = stage = None
+    if isinstance(weight, Packed):
+        format = None if checks_weights else _steady_format(filter, problem.threads)
+        if format and not native.implementation(convolution._replace(layout_of=format.chosen_for)):
+            format = None
+        weight = weight.values
+    plain = filter.weights()
+    if not format:
+        stage = stage_unless_matching(weight, Meta.dense(weight.shape, weight.dtype))
+    if stage and weight.is_dense_in(channels_last_order(len(weight.shape))):
+        plain, stage = filter.weights(channels_last=True), None
+
+    def add_steps(steps: Steps, source: Place, result: Place, residual: Place) -> None:
+        weights, bias = steps.slot(1, plain), steps.slot(2, convolution.bias)
+        if checks_weights:
+            steps.guard(weights, plain, quirks.FINITE)
+        wanted = format or WeightFormat.chosen(convolution)
+        if not format:
+            arranged = steps.scratch(native.format_bytes(wanted))
+            steps.add(Onednn(wanted.reorder_from(plain), weights, arranged))
+            weights = arranged
+        problem.epilogue.watch(steps)
+        fused = convolution._replace(layout_of=wanted.chosen_for)
+        is_apart = quirks.must_activate_apart(fused)
+        kernel = fused._replace(algorithm=Algorithm()) if is_apart else fused
+        steps.add(Onednn(kernel, source, result, weights, bias, residual))
+        if is_apart:
+            problem.epilogue.activate(steps, result, problem.writes, kernel.threads)
+
+    return problem.solution(add_steps, stage, format)
+
+
+AS_PRODUCT = Candidate("onednn", _as_product, lambda problem: problem.filter.is_pointwise)
+DIRECT = Candidate("onednn", _directly, lambda problem: not problem.filter.is_pointwise)

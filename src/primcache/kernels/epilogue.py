@@ -1,0 +1,26 @@
+"""What a product or a convolution does to its sums before it stores them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from primcache.core.layout import Meta
+from primcache.core.steps import Algorithm, Onednn, Place, Primitive, Steps
+
+
+class Epilogue(NamedTuple):
+    has_bias: bool = False
+    scale: float = 1.0
+    has_residual: bool = False
+    activation: Algorithm = Algorithm()
+
+    def watch(self, steps: Steps) -> None:
+        """Has a call repaired if it raised the invalid flag: clamps drop NaN, gelu drops inf."""
+        if self.activation.name:
+            steps.watch = "decides"
+
+    def activate(self, steps: Steps, place: Place, sums: Meta, threads: int) -> None:
+        """Applies the activation in a step of its own, over the dense tensor at `place`."""
+        flat = Meta.dense((sums.numel,), sums.dtype)
+        eltwise = Primitive("eltwise", threads, flat, flat, algorithm=self.activation)
+        steps.add(Onednn(eltwise, place, place))

@@ -1,0 +1,158 @@
+"""Rows times a weight matrix, with a set of kernels that doesn't grow with the row count.
+
+Cached and bypassed calls take the same steps, so they give the same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from primcache.core import native
+from primcache.core.dtypes import DType
+from primcache.core.layout import Meta
+from primcache.core.steps import RUN_TIME, Copy, Fill, Onednn, Place, Primitive, Steps, WeightFormat
+from primcache.kernels import processor
+from primcache.kernels.epilogue import Epilogue
+
+WHOLE_TILES = (2048, 512, 256, 128)
+LAST_TILES = (1, 2, *range(4, 64, 4), *range(64, 129, 8))
+"""The rest of the rows are padded up to one of these, which wastes 3 rows in 70 on average."""
+
+EXACT_TILES = (*WHOLE_TILES, *range(64, 0, -1))
+"""These leave no rows to pad."""
+
+_MOST_BYTES_IN_EXACT_TILES = 3 * 2**20
+"""One more pass over a larger weight costs more than the copies that pad the rows."""
+
+_LAYOUT_ROWS = 128
+
+WeightForm = Literal["packed", "by column", "by row"]
+"""``by column`` is how `linear` stores its weight: each output's coefficients side by side."""
+
+
+def tiles(rows: int, whole: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
+    """The first row, the row count, and the kernel's row count of each tile."""
+    start = 0
+    for size in whole:
+        while rows - start >= size:
+            yield start, size, size
+            start += size
+    if rest := rows - start:
+        yield start, rest, next(size for size in LAST_TILES if size >= rest)
+
+
+@functools.lru_cache(1024)
+def _packed_format(inner: int, columns: int, dtype: DType, threads: int) -> WeightFormat:
+    """Every row count shares it."""
+    source, result = (Meta.dense((_LAYOUT_ROWS, size), dtype) for size in (inner, columns))
+    weights = Meta.dense((columns, inner), dtype)
+    return WeightFormat.chosen(Primitive("inner_product", threads, source, result, weights))
+
+
+class RowProduct(NamedTuple):
+    rows: int
+    inner: int
+    columns: int
+    dtype: DType
+    threads: int
+    weights: WeightForm
+    epilogue: Epilogue = Epilogue()
+    source_by_column: bool = False
+    method: Literal["tiles", "exact tiles", "run-time rows", "one kernel"] = "tiles"
+    slots: tuple[int, int, int, int] = (0, 1, 2, 3)
+    """Which operands are the source, the weights, the bias and the residual."""
+
+    def format(self) -> WeightFormat | None:
+        if self.weights != "packed":
+            return None
+        return _packed_format(self.inner, self.columns, self.dtype, self.threads)
+
+    def shape_free(self) -> RowProduct | None:
+        """This product by its fastest shape-free method; None if its source must be by row."""
+        if self.weights == "packed":
+            return self
+        # brgemm beats the run-time gemm kernel on linear's layout, except for a single row.
+        prefers_tiles = self.weights == "by column" and self.rows > 1 and not self.source_by_column
+        if prefers_tiles and _implementation(self._primitive(_LAYOUT_ROWS)).startswith("brg"):
+            return self
+        if not self.epilogue.has_residual and _implementation(self._primitive(RUN_TIME)):
+            return self._replace(method="run-time rows")
+        return None if self.source_by_column else self
+
+    def of_model(self) -> RowProduct:
+        """This packed product for a model, whose many calls repay a larger set of kernels."""
+        format = self.format()
+        is_small = self.inner * self.columns * self.dtype.itemsize <= _MOST_BYTES_IN_EXACT_TILES
+        # Exact tiles are known to pay only with these kernels.
+        if format and is_small and _implementation(format.chosen_for).endswith(":avx2"):
+            return self._replace(method="exact tiles")
+        return self
+
+    def _primitive(self, rows: int) -> Primitive:
+        dtype, columns, epilogue = self.dtype, self.columns, self.epilogue
+        # A source by column is a weight's gradient, where it is the inner size that keeps changing.
+        inner = RUN_TIME if self.source_by_column and rows == RUN_TIME else self.inner
+        source = Meta((rows, inner), (1, rows) if self.source_by_column else (inner, 1), dtype)
+        result = Meta((rows, columns), (columns, 1), dtype)
+        if self.weights == "packed":
+            weights, bias = Meta.dense((columns, inner), dtype), Meta.dense((columns,), dtype)
+        else:
+            strides = (1, inner) if self.weights == "by column" else (columns, 1)
+            weights, bias = Meta((inner, columns), strides, dtype), Meta.dense((1, columns), dtype)
+        format = self.format()
+        work = (self.rows if rows == RUN_TIME else rows) * self.inner * columns
+        return Primitive(
+            "inner_product" if self.weights == "packed" else "matmul",
+            processor.threads_for(work, self.threads, processor.SERIAL_MULTIPLICATIONS),
+            source,
+            result,
+            weights,
+            bias if epilogue.has_bias else None,
+            result if epilogue.has_residual else None,
+            epilogue.activation,
+            epilogue.scale,
+            layout_of=format and format.chosen_for,
+        )
+
+    def add_steps(self, steps: Steps, source: Place, result: Place, residual: Place) -> None:
+        # The size serves only to realign an operand, which a packed one never needs.
+        weights = steps.slot(self.slots[1], Meta.dense((self.inner, self.columns), self.dtype))
+        row = Meta.dense((self.columns,), self.dtype)
+        bias = steps.slot(self.slots[2], row if self.epilogue.has_bias else None)
+        self.epilogue.watch(steps)
+        if self.method not in ("tiles", "exact tiles"):
+            exact = self._primitive(self.rows)
+            if self.method == "one kernel":
+                steps.add(Onednn(exact, source, result, weights, bias, residual))
+            else:
+                steps.add(
+                    Onednn(self._primitive(RUN_TIME), source, result, weights, bias, actual=exact)
+                )
+            return
+
+        source_row, result_row = self.inner * self.dtype.itemsize, row.span
+
+        def padded(place: Place, row_bytes: int, rows: int, size: int) -> Place:
+            copy = steps.scratch(size * row_bytes)
+            steps.add(Copy(place, copy, rows * row_bytes))
+            steps.add(Fill(copy.after(rows * row_bytes), (size - rows) * row_bytes))
+            return copy
+
+        whole = EXACT_TILES if self.method == "exact tiles" else WHOLE_TILES
+        for start, rows, size in tiles(self.rows, whole):
+            reads = source.after(start * source_row)
+            adds = residual.after(start * result_row)
+            writes = final = result.after(start * result_row)
+            if size != rows:
+                reads = padded(reads, source_row, rows, size)
+                if self.epilogue.has_residual:
+                    adds = padded(adds, result_row, rows, size)
+                writes = steps.scratch(size * result_row)
+            steps.add(Onednn(self._primitive(size), reads, writes, weights, bias, adds))
+            if size != rows:
+                steps.add(Copy(writes, final, rows * result_row))
+
+
+_implementation = functools.lru_cache(1024)(native.implementation)

@@ -1,0 +1,12 @@
+"""The table of a model's layers, from which `optimize` and the compile backend both work."""
+
+from primcache.models.layers import activations, attention, convolution, linear, norm, pooling
+from primcache.models.layers.layer import Layer
+
+_KINDS = linear, convolution, norm, attention, pooling, activations
+
+LAYERS: dict[object, Layer] = {layer.function: layer for kind in _KINDS for layer in kind.LAYERS}
+"""By the function that stands for each in a graph."""
+
+FORWARDS = {name: forward for layer in LAYERS.values() for name, forward in layer.modules.items()}
+"""For each class that `optimize` takes, by its full name, what its ``forward`` becomes."""

@@ -1,0 +1,117 @@
+"""Convolutions, with any batch norm after them folded in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from primcache.models import registry
+from primcache.models.graph import nodes
+from primcache.models.layers.layer import Call, Layer, reads_afresh
+from primcache.models.registry import Derivation, Entry, Source
+from primcache.ops import fusion
+from primcache.ops.convolution import OPERATORS, attributes_of
+from primcache.pytorch import compat
+
+_BY_WEIGHT_RANK = dict(enumerate(OPERATORS, start=3))
+
+
+def _norm_factor(weight: Tensor | None, variance: Tensor, eps: float) -> Tensor:
+    factor = (variance.double() + eps).rsqrt()
+    return factor if weight is None else factor * weight
+
+
+def _folded_weight(weight: Tensor, _: Any, scale: Tensor | None, __: Any, *rest: Any) -> Tensor:
+    _, variance, eps = rest
+    factor = _norm_factor(scale, variance, eps).float()
+    return (weight * factor.view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype)
+
+
+def _folded_bias(
+    weight: Tensor, bias: Tensor | None, scale: Tensor | None, shift: Tensor | None, *rest: Any
+) -> Tensor:
+    mean, variance, eps = rest
+    centred = -mean.double() if bias is None else bias.double() - mean
+    folded: Tensor = centred * _norm_factor(scale, variance, eps)
+    folded = folded if shift is None else folded + shift
+    return folded.to(weight.dtype)
+
+
+_FOLDED = Derivation(_folded_weight, _folded_bias)
+
+
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Sequence[Any],
+    *,
+    norm: Sequence[Any] | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """``activation(norm(conv(input)) + residual)``.
+
+    `geometry` is stride, padding, dilation and groups. `norm` is an inference batch norm's mean,
+    variance, weight, bias and eps.
+    """
+    entry = None
+    if not reads_afresh(input, weight, bias, residual, *norm or ()):
+        entry = registry.current(*_source(input, weight, bias, geometry, norm=norm))
+    if norm is not None and entry is None:
+        mean, variance, scale, shift, eps = norm
+        product = convolution(input, weight, bias, geometry)
+        normed = F.batch_norm(product, mean, variance, scale, shift, False, 0.0, eps)
+        return fusion.finish(normed, residual, activation)
+    op, operands, attributes = _call(entry, input, weight, bias, geometry, norm=norm)
+    return fusion.call_fused(op, operands[:-1], attributes[:-1], activation, residual)
+
+
+def _source(
+    _: object, weight: Tensor, bias: Any, *__: object, norm: Any = None, **___: object
+) -> Source:
+    if norm is None:
+        return Source(registry.AS_STORED, (weight,))
+    mean, variance, scale, shift, eps = norm
+    return Source(_FOLDED, (weight, bias, scale, shift), (mean, variance), (eps,))
+
+
+def _call(
+    entry: Entry | None,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Sequence[Any],
+    *,
+    norm: Sequence[Any] | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Call:
+    parameters = (entry.weight, entry.bias if norm else bias) if entry else (weight, bias)
+    attributes = *attributes_of(*geometry), activation
+    return _BY_WEIGHT_RANK[weight.dim()], (input, *parameters, residual), attributes
+
+
+def _forward(module: Any, input: Tensor) -> Tensor:
+    padding = module.padding
+    if module.padding_mode != "zeros":
+        input, padding = F.pad(input, compat.padding_amounts(module), mode=module.padding_mode), 0
+    geometry = module.stride, padding, module.dilation, module.groups
+    return convolution(input, module.weight, module.bias, geometry)
+
+
+def _lower(node: Node) -> None:
+    if not nodes.calls(node, "conv1d", "conv2d", "conv3d"):
+        return
+    geometry = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+    if bound := nodes.bind(node, "input", "weight", bias=None, **geometry):
+        operands = bound["input"], bound["weight"], bound["bias"]
+        nodes.replace(node, convolution, *operands, tuple(bound[name] for name in geometry))
+
+
+_MODULES = {f"torch.nn.modules.conv.Conv{rank}d": _forward for rank in (1, 2, 3)}
+LAYERS = (Layer(convolution, _MODULES, _lower, _call, _source),)

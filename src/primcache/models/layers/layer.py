@@ -1,0 +1,36 @@
+"""What there is to know about one kind of layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, is_grad_enabled
+from torch.fx import Node
+
+from primcache.core.operator import Operator
+from primcache.models.registry import Source
+from primcache.pytorch.compat import is_transforming
+from primcache.pytorch.fallback import needs_gradient
+
+Call = tuple[Operator, tuple[Any, ...], tuple[Any, ...]]
+"""An operator, its operands and its attributes."""
+Forward = Callable[[Any, Tensor], Tensor]
+
+
+class Layer(NamedTuple):
+    function: Callable[..., Tensor]
+    """Computes the layer from a model's live parameters, with gradients if they are needed."""
+    modules: Mapping[str, Forward] = {}
+    """The classes that are this layer. By name, so that transformers need not be installed."""
+    lower: Callable[[Node], None] | None = None
+    """Puts `function` in the place of a graph's node, if that node is this layer."""
+    call: Callable[..., Call] | None = None
+    """What it comes to in inference. Takes its registry entry, then the function's arguments."""
+    source: Callable[..., Source] | None = None
+    """What its weight is packed from. It only regroups the arguments, so it takes nodes too."""
+
+
+def reads_afresh(*tensors: object) -> bool:
+    """Autograd must see the parameters themselves, to reach them and to catch writes to them."""
+    return (is_grad_enabled() and needs_gradient(tensors)) or is_transforming()

@@ -1,0 +1,139 @@
+"""Linear layers, alone or side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from primcache.models import registry
+from primcache.models.graph import nodes
+from primcache.models.graph.nodes import calls
+from primcache.models.layers.layer import Call, Layer, reads_afresh
+from primcache.models.registry import Derivation, Entry, Source
+from primcache.ops.fusion import call_fused
+from primcache.ops.products import LINEAR
+
+
+def _joined_bias(*tensors: Tensor | None) -> Tensor | None:
+    biases = [bias for bias in tensors[len(tensors) // 2 :] if bias is not None]
+    return torch.cat(biases) if biases else None
+
+
+_TRANSPOSED = Derivation(lambda weight: weight.T)
+_JOINED = Derivation(lambda *tensors: torch.cat(tensors[: len(tensors) // 2]), _joined_bias)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool = False,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """`primcache.linear`; `transposed` says that the weight is stored inputs by outputs."""
+    entry = None
+    if not reads_afresh(input, weight, bias, residual):
+        entry = registry.current(*_source(input, weight, bias, transposed))
+    matrix = entry.weight if entry else weight.T if transposed else weight
+    return call_fused(LINEAR, (input, matrix, bias), (), activation, residual)
+
+
+def _source(
+    _: object, weight: Tensor, __: object, transposed: bool = False, **___: object
+) -> Source:
+    return Source(_TRANSPOSED if transposed else registry.AS_STORED, (weight,))
+
+
+def _call(
+    entry: Entry,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *_: object,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Call:
+    return LINEAR, (input, entry.weight, bias, residual), (activation,)
+
+
+def joined_linear(
+    input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> Tensor:
+    """The results of several linear layers of one input, side by side."""
+    entry = None
+    if not reads_afresh(input, *weights, *biases):
+        entry = registry.current(*_joined_source(input, weights, biases))
+    if entry is None:
+        return torch.cat([linear(input, *layer) for layer in zip(weights, biases, strict=True)], -1)
+    return call_fused(LINEAR, (input, entry.weight, entry.bias), (), None, None)
+
+
+def _joined_source(_: object, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Source:
+    return Source(_JOINED, (*weights, *biases))
+
+
+def _lower(node: Node) -> None:
+    if calls(node, "linear"):
+        bound = nodes.bind(node, "input", "weight", bias=None)
+        if bound and nodes.rank(bound["weight"]) == 2:
+            nodes.replace(node, linear, bound["input"], bound["weight"], bound["bias"])
+    elif node.target is torch.addmm:
+        _lower_addmm(node)
+
+
+def _lower_addmm(node: Node) -> None:
+    """GPT-2's linear layer: its rows are folded by one view, and unfolded by another."""
+    bound = nodes.bind(node, "input", "mat1", "mat2")
+    if not bound or nodes.rank(bound["input"]) != 1:
+        return
+    bias, folded, weight = bound["input"], bound["mat1"], bound["mat2"]
+    unfolded = nodes.only_user(node)
+    if unfolded and _only_folds_rows(folded, node, unfolded):
+        nodes.replace(unfolded, linear, folded.args[0], weight, bias, True)
+        nodes.erase_unused(node, folded)
+    else:
+        nodes.replace(node, linear, folded, weight, bias, True)
+
+
+def _only_folds_rows(folded: Node, product: Node, unfolded: Node) -> bool:
+    # This brings in sympy, which `optimize` has no use for.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    if not (calls(folded, "view") and calls(unfolded, "view")):
+        return False
+    examples = [nodes.example(node) for node in (folded.args[0], folded, product, unfolded)]
+    source, rows, result, final = examples
+    return (
+        source.dtype == rows.dtype
+        and result.dtype == final.dtype
+        and source.dim() > 0
+        and statically_known_true(source.shape[-1] == rows.shape[-1])
+        and statically_known_true(sym_eq(final.shape, (*source.shape[:-1], result.shape[-1])))
+        and nodes.can_move_to(product, unfolded)
+    )
+
+
+LAYERS = (
+    Layer(
+        linear,
+        {
+            "torch.nn.modules.linear.Linear": lambda it, input: linear(input, it.weight, it.bias),
+            "transformers.pytorch_utils.Conv1D": lambda it, input: linear(
+                input, it.weight, it.bias, True
+            ),
+        },
+        _lower,
+        _call,
+        _source,
+    ),
+    Layer(
+        joined_linear,
+        call=lambda entry, input, *_: _call(entry, input, entry.weight, entry.bias),
+        source=_joined_source,
+    ),
+)

@@ -1,0 +1,166 @@
+"""Every name of torch's that is private or undocumented. A new torch can break only this module."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter, methodcaller
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad, profiler
+from torch.fx import Node
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_C: Any = torch._C
+
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+"""Whether a ``torch.func`` transform is active."""
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+without_function_modes = _C.DisableTorchFunction
+hidden_from_dynamo = _disable_dynamo
+native_functions = _C._nn
+
+allocate: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
+allocate = _C._dynamo.guards._empty_strided_cpu
+"""Inductor's allocator skips the dispatcher, which is most of the cost of a small tensor."""
+
+
+def is_in_forward_ad() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def is_profiling() -> bool:
+    return bool(profiler._is_profiler_enabled)
+
+
+def has_only_a_default_device() -> bool:
+    """Whether function modes are active, and all are those of ``with torch.device(...)``."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return has_function_mode() and all(type(mode) is DeviceContext for mode in modes)
+
+
+def flags() -> tuple[object, ...]:
+    """The process-wide settings that a result's dtype or layout may depend on."""
+    return torch.get_default_dtype(), _C._get_mkldnn_enabled(), _C._get_nnpack_enabled()
+
+
+@contextmanager
+def unseen_by_jit() -> Iterator[None]:
+    """``torch.jit.trace`` records each size that is read, and warns when one is compared."""
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)
+
+
+def dynamo_heeding_hooks() -> AbstractContextManager[Any]:
+    """Otherwise a graph compiled now would go on being used once its modules have hooks."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo.config.patch(skip_nnmodule_hook_guards=False) if dynamo else nullcontext()
+
+
+address: Callable[[Tensor], int] = methodcaller("const_data_ptr")
+"""``data_ptr``, without moving copy-on-write storage."""
+version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that autograd knows this one to be a view of."""
+    return tensor._base
+
+
+def why_view_is_frozen(view: Tensor) -> str | None:
+    """How a view was made, if autograd can't rewrite its history."""
+    origin = _C._autograd._get_creation_meta(view)
+    return None if origin == _C._autograd.CreationMeta.DEFAULT else origin.name
+
+
+def has_lost_its_memory(tensor: Tensor) -> bool:
+    if not _C._has_storage(tensor) or tensor._is_zerotensor():
+        return False
+    return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
+def convolution_format(input: Tensor, weight: Tensor, *options: Any) -> torch.memory_format:
+    """The format of eager's result. `options` are those of ``torch.convolution``, after bias."""
+    backend = _C._select_conv_backend(input, weight, None, *options)
+    return _C._conv_determine_backend_memory_format(input, weight, backend)  # type: ignore[no-any-return]
+
+
+def looks_channels_last(images: Tensor) -> bool:
+    """How torch's kernels take a tensor whose gaps or sizes of 1 leave room for doubt."""
+    return suggest_memory_format(images) == torch.channels_last
+
+
+def is_fake(value: object) -> bool:
+    return type(value) is torch._subclasses.FakeTensor
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def padding_amounts(convolution: Any) -> Sequence[int]:
+    """A convolution module's padding, as ``pad`` takes it."""
+    return convolution._reversed_padding_repeated_twice  # type: ignore[no-any-return]
+
+
+def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
+    """What ``Module.to`` does, with any function."""
+    converted: nn.Module = model._apply(convert)
+    return converted
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_one_width(attention: nn.MultiheadAttention) -> bool:
+    return bool(attention._qkv_same_embed_dim)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory, under a storage that neither owns it nor copies it on a write."""
+    offset = int(tensor.storage_offset())
+    start, size = address(tensor) - offset * tensor.itemsize, tensor.untyped_storage().nbytes()
+    storage = _C._construct_storage_from_data_pointer(start, tensor.device, size)
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(storage, offset, tensor.shape, tensor.stride())
+
+
+PROBES = SimpleNamespace(
+    exchange=Tensor.__dlpack_c_exchange_api__,
+    tensor_type=Tensor,
+    parameter_type=nn.Parameter,
+    dtype_type=torch.dtype,
+    watchers=(count_dispatch_modes, has_function_mode, is_jit_tracing),
+    variables=(
+        (vars(forward_ad), "_current_level", -1),
+        (vars(profiler), "_is_profiler_enabled", False),
+    ),
+    threads=torch.get_num_threads,
+    is_grad_enabled=torch.is_grad_enabled,
+    is_inference_mode=torch.is_inference_mode_enabled,
+    any_tensor=allocate((0,), (1,), torch.float32),
+    is_copy_on_write=_C._is_cow_tensor,
+    alias=_alias,
+    allocate=allocate,
+    increment_versions=_C._increment_version,
+)
+"""What ``native/python/tensors.cpp`` asks torch."""

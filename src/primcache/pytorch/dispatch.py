@@ -1,0 +1,196 @@
+"""The entrance for every call, and what Python does for the native route when that asks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.profiler import record_function
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+from primcache.core import aliasing, native, settings
+from primcache.core.binding import Binding, Signature
+from primcache.core.cache import plans
+from primcache.core.dtypes import FLOATS
+from primcache.core.errors import Unsupported
+from primcache.core.front import Known, front, know
+from primcache.core.layout import Meta
+from primcache.core.operator import Operator, tensor_meta
+from primcache.observe import listeners
+from primcache.pytorch import autograd, compat, destination, staging
+from primcache.pytorch import control as control  # applies the settings, and prepares for forks
+from primcache.pytorch.fallback import fall_back
+from primcache.pytorch.packing import PackedWeight, operand_of
+from primcache.pytorch.repair import repair
+from primcache.pytorch.tensors import form_of, meta_of, torch_dtype
+from primcache.pytorch.tracing import trace
+
+Values = tuple[Any, ...]
+
+
+def call(
+    op: Operator,
+    operands: Values,
+    attributes: Values = (),
+    out: Tensor | None = None,
+    inplace: bool = False,
+) -> Tensor:
+    """Runs an operator. `inplace` says that `out` is the first operand, as in ``add_``."""
+    return (trace if is_dynamo_compiling() else route)(op, operands, attributes, out, inplace)
+
+
+route: Callable[[Operator, Values, Values, Tensor | None, bool], Tensor] = front.call
+"""`call`, for a caller that knows that Dynamo is not tracing it."""
+
+
+def make_known(binding: Binding, out: Meta | None = None) -> Known:
+    plans.note_signature()
+    op, operands, *_ = binding.signature
+    # Without a floating-point tensor, a result may have the default dtype.
+    has_float = any(meta.dtype in FLOATS for meta in filter(None, map(tensor_meta, operands)))
+    reads_flags = op.reads_flags or not has_float
+    return know(binding, out, form_of, compat.flags if reads_flags else None)
+
+
+def _learn(
+    op: Operator,
+    operands: Values,
+    attributes: Values,
+    out: Tensor | None,
+    inplace: bool,
+    threads: int,
+    keeps_to_onednn: bool,
+) -> Known:
+    """The route of a new signature. Addresses are judged later, on every call."""
+    described = tuple(map(operand_of, operands))
+    binding = Binding(Signature(op, described, attributes, threads, keeps_to_onednn))
+    if out is None or binding.refusal:
+        return make_known(binding)
+    result = binding.problem.result
+    destination.check_writable(op, out)
+    destination.check_form(op, out, result.shape, torch_dtype(result.dtype), inplace)
+    destination.check_addresses(op, out)
+    return make_known(binding, meta_of(out))
+
+
+def _fall_back(binding: Binding, operands: Values, out: Tensor | None, inplace: bool) -> Tensor:
+    assert binding.refusal is not None
+    op, _, attributes, *_ = binding.signature
+    return fall_back(op, operands, attributes, out, inplace, binding.refusal)
+
+
+def _differentiate(binding: Binding, operands: Values, out: Tensor | None, inplace: bool) -> Tensor:
+    op, _, attributes, *_ = binding.signature
+    # The formulas are for real numbers, and functorch takes no function that has a context.
+    is_complex = any(isinstance(value, Tensor) and value.is_complex() for value in operands)
+    has_formula = op.gradient and not is_complex and not compat.is_transforming()
+    if not has_formula or (binding.refusal and out is None):
+        refusal = binding.refusal or ("autograd", "")
+        return fall_back(op, operands, attributes, out, inplace, refusal)
+    arguments = op, operands, attributes, out, inplace
+    return autograd.record(*arguments, lambda: front.call_unwatched(*arguments))
+
+
+def _watched(
+    op: Operator, operands: Values, attributes: Values, out: Tensor | None, inplace: bool
+) -> Tensor:
+    """A call that a tracer, a mode or the profiler must see."""
+    arguments = op, operands, attributes, out, inplace
+    if torch.compiler.is_exporting():
+        return trace(*arguments)
+    tensors = _tensors(operands, out)
+    # A default device concerns only factories, and a subclass must still get its say.
+    if compat.has_only_a_default_device() and all(map(_is_of_torchs_class, tensors)):
+        with compat.without_function_modes():
+            return call(*arguments)
+    is_traced = compat.is_jit_tracing() or compat.count_dispatch_modes()
+    # A tracer would record the span as part of the program.
+    has_span = compat.is_profiling() and not is_traced
+    with record_function(f"primcache::{op.name}") if has_span else nullcontext():
+        if is_traced or compat.has_function_mode() or compat.is_in_forward_ad():
+            return fall_back(*arguments, _obstacle(tensors))
+        return front.call_unwatched(*arguments)  # type: ignore[no-any-return]
+
+
+def _unusual(
+    op: Operator, operands: Values, attributes: Values, out: Tensor | None, inplace: bool
+) -> Tensor:
+    """A call whose pointers don't mean what they seem to, or with an operand of another kind."""
+    if any(isinstance(operand, np.integer | np.floating) for operand in operands):
+        numbers = tuple(each.item() if isinstance(each, np.generic) else each for each in operands)
+        if not any(isinstance(value, np.generic) for value in numbers):
+            return front.call_unwatched(op, numbers, attributes, out, inplace)  # type: ignore[no-any-return]
+    tensors = _tensors(operands, out)
+    obstacle = _obstacle(tensors)
+    if obstacle[0] == "unimplemented":
+        # Most of torch's own kernels crash on a tensor whose storage was resized to nothing.
+        for tensor in filter(compat.has_lost_its_memory, tensors):
+            raise RuntimeError(
+                f"{op.name}: expected memory for a tensor of shape {tuple(tensor.shape)}, "
+                "got a storage of 0 bytes"
+            )
+    return fall_back(op, operands, attributes, out, inplace, obstacle)
+
+
+def _tensors(operands: Values, out: Tensor | None) -> list[Tensor]:
+    return [value for value in (*operands, out) if isinstance(value, Tensor)]
+
+
+def _is_of_torchs_class(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, Parameter)
+
+
+def _obstacle(tensors: Sequence[Tensor]) -> tuple[str, str]:
+    if compat.is_jit_tracing() or compat.count_dispatch_modes():
+        return "tracing", "a tracer or a dispatch mode is active"
+    for tensor in tensors:
+        if not _is_of_torchs_class(tensor):
+            return "subclass", type(tensor).__name__
+        if not tensor.is_cpu:
+            return "device", str(tensor.device)
+        if tensor.is_nested or tensor.layout != torch.strided:
+            return "layout", "nested" if tensor.is_nested else str(tensor.layout)
+        if tensor.is_neg():
+            return "layout", "a view with the negative bit"
+        if tensor.is_quantized:
+            return "dtype", f"no kernel computes in {tensor.dtype}"
+    if compat.has_function_mode() or compat.is_transforming():
+        return "tracing", "a function mode or a torch.func transform is active"
+    if compat.is_in_forward_ad():
+        return "autograd", "forward-mode differentiation is active"
+    return "unimplemented", "an argument is neither a tensor with storage nor a real number"
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    addresses = compat.address(first), compat.address(second)
+    return aliasing.share_memory(meta_of(first), addresses[0], meta_of(second), addresses[1])
+
+
+class Hooks(NamedTuple):
+    """What ``native/python/call.cpp`` calls and reads."""
+
+    watched: Callable[..., Tensor] = _watched
+    unusual: Callable[..., Tensor] = _unusual
+    learn: Callable[..., Known] = _learn
+    differentiate: Callable[..., Tensor] = _differentiate
+    fall_back: Callable[..., Tensor] = _fall_back
+    check_writable: Callable[..., None] = destination.check_writable
+    share_memory: Callable[..., bool] = _share_memory
+    prepare: Callable[..., object] = staging.prepare
+    build: Callable[..., object] = plans.supply
+    repair: Callable[..., None] = repair
+    deliver: Callable[..., Tensor] = staging.deliver
+    publish: Callable[..., None] = plans.publish
+    error_for: Callable[[int], Exception] = native.error_for
+    local_override: Callable[[], object] = settings.local.get
+    unsupported_type: type = Unsupported
+    packed_type: type = PackedWeight
+    listeners: Sequence[object] = listeners.active
+
+
+front.connect(compat.PROBES, Hooks())

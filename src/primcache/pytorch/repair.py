@@ -1,0 +1,41 @@
+"""Gives torch's value to the elements that special inputs made oneDNN get wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from primcache.core.binding import Binding
+from primcache.pytorch.packing import values_of
+from primcache.pytorch.tensors import meta_of
+
+# Comparing takes several temporaries, which must not each be as large as the result.
+_SLICE = 2**18
+
+
+def repair(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:
+    """Corrects a dense `result` in place. Elements that agree with torch keep their bits."""
+    op, _, attributes, *_ = binding.signature
+    values = [values_of(operand) for operand in operands]
+    expected = op.reference(*values, *attributes)
+    # Stale data in a kernel's unused vector lanes can raise the flag too, and must change no bit.
+    if op.family == "dense" and all(map(_is_finite, (*values, expected, result))):
+        return
+    if not meta_of(expected).matches(meta_of(result)):
+        expected = torch.empty_like(result).copy_(expected)
+    rounding = max(torch.finfo(result.dtype).eps, 1e-6)
+    for ours, torchs in zip(_slices(result), _slices(expected), strict=True):
+        agrees = torch.isclose(ours, torchs, rtol=rounding, atol=4e-6, equal_nan=True)
+        torch.where(agrees, ours, torchs, out=ours)
+
+
+def _is_finite(value: object) -> bool:
+    return not isinstance(value, Tensor) or bool(value.isfinite().all())
+
+
+def _slices(dense: Tensor) -> Sequence[Tensor]:
+    slices: Sequence[Tensor] = dense.detach().as_strided((dense.numel(),), (1,)).split(_SLICE)
+    return slices

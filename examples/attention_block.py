@@ -16,8 +16,8 @@ class Attention:
         """``tokens + attention(tokens)``, for tokens by width."""
         projected = primcache.linear(tokens, *self.project_in)
         query, key, value = projected.view(len(tokens), 3, self.heads, -1).permute(1, 2, 0, 3)
-        scores = primcache.matmul(query * self.scale, key.mT)
-        mixed = primcache.matmul(primcache.softmax_(scores), value)
+        scores = primcache.matmul(query, key.mT)
+        mixed = primcache.matmul(primcache.softmax_(scores, scale=self.scale), value)
         return primcache.linear(
             mixed.transpose(0, 1).flatten(1), *self.project_out, residual=tokens
         )

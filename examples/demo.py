@@ -58,9 +58,9 @@ def outcomes(function, eager, inputs, route):
 def milliseconds(function, inputs):
     """Of a pass from an empty cache, on copies that are still in the processor's caches."""
     primcache.clear()
-    total = 0.0
+    total, memory = 0.0, torch.empty(max(map(torch.numel, inputs)))
     for scores in inputs:
-        copy, start = scores.clone(), time.perf_counter()
+        copy, start = memory[: scores.numel()].view_as(scores).copy_(scores), time.perf_counter()
         function(copy)
         total += time.perf_counter() - start
     return total * 1e3

@@ -10,7 +10,7 @@ PROGRAM = """
     import torch
     import primcache
 
-    primcache.configure(strict=True)
+    primcache.configure(strict={strict})
     x, weight = torch.randn(2, 1024, 1024)
     rows = [(x[:count], torch.empty(count, 1024)) for count in range(1, 200)]
 
@@ -50,22 +50,29 @@ def assert_exits_cleanly(**choices):
 
 
 @pytest.mark.parametrize("attempt", ATTEMPTS)
-@pytest.mark.parametrize("work", ["products", "hits", "builds"])
-def test_exit_with_busy_daemon_threads(work, attempt):
-    assert_exits_cleanly(work=work, daemon=True)
+@pytest.mark.parametrize(
+    ("work", "strict"),
+    [("products", True), ("hits", True), ("hits", False), ("builds", True), ("builds", False)],
+)
+def test_exit_with_busy_daemon_threads(work, strict, attempt):
+    assert_exits_cleanly(work=work, strict=strict, daemon=True)
 
 
 def test_exit_waits_for_other_threads():
-    assert_exits_cleanly(work="builds", daemon=False)
+    assert_exits_cleanly(work="builds", strict=True, daemon=False)
 
 
 def test_a_real_abort_is_not_hidden():
     program = """
-        import ctypes, resource, threading
+        import ctypes, resource, threading, torch
         import primcache
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        primcache.stats()
-        threading.Thread(target=ctypes.CDLL("libstdc++.so.6")._ZSt9terminatev).start()
+
+        def call_then_abort():
+            primcache.exp(torch.ones(1))  # which installs the handler
+            ctypes.CDLL("libstdc++.so.6")._ZSt9terminatev()
+
+        threading.Thread(target=call_then_abort).start()
     """
     assert run_python(program, check=False, timeout=120).returncode == -signal.SIGABRT

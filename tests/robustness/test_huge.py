@@ -76,11 +76,13 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", [name if name == "softmax" else long(name) for name in CALLS])
-def test_just_under_the_limit_runs_in_onednn(name):
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
+def test_just_under_the_limit_runs_a_plan(name, route):
     block = torch.randn(1, ROWS, COLUMNS)
     x = block.repeat(LARGEST_COUNT, 1, 1)
-    with in_onednn():
+    with primcache.override(route=route), primcache.record() as recording:
         result = CALLS[name](primcache, x)
+    assert [event.outcome for event in recording.events] == ["miss"]
     assert_each_block_is(result, CALLS[name](F, block)[0], tolerance=1e-5)
 
 
@@ -94,9 +96,10 @@ def test_one_row_just_under_the_limit():
     assert x.count_nonzero() == 4
 
 
-def test_a_small_view_whose_strides_pass_32_bits():
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
+def test_a_small_view_whose_strides_pass_32_bits(route):
     # Pages that are never touched take no memory.
     x = torch.empty(2**31 + 64, dtype=torch.bfloat16).as_strided((2, 64), (2**31, 1))
     expected = x.normal_().relu()
-    with primcache.override(route="onednn"):
+    with primcache.override(route=route):
         assert torch.equal(primcache.relu_(x), expected)

@@ -26,16 +26,17 @@ EVICT_AND_LOOK_FOR_LEAKS = """
     def live_plans():
         return [value for value in gc.get_objects() if type(value) is native.Plan]
 
-    primcache.configure(strict=True, capacity=4, bypass_dynamic="never")
-    with ThreadPoolExecutor(1) as pool:  # its stream and scratch memory must end with the thread
-        pool.submit(work).result()
+    for strict in (False, True):
+        primcache.configure(strict=strict, capacity=4, bypass_dynamic="never")
+        with ThreadPoolExecutor(1) as pool:  # its stream and scratch memory must end with it
+            pool.submit(work).result()
     assert primcache.stats().evictions > 20
     if os.environ["NEVER_FREE"]:
         for plan in live_plans():
             native.ffi.gc(plan.handle, None)
         del plan
     primcache.configure(capacity=0, onednn_capacity=0)
-    native._layouts.clear()  # bounded, but the sanitizer can't see what Python's own heap holds
+    primcache.clear()  # bounded, but the sanitizer can't see what Python's own heap holds
     gc.collect()
     assert not live_plans()
     ctypes.CDLL(None).__lsan_do_recoverable_leak_check()
@@ -59,9 +60,10 @@ def test_the_extension_is_instrumented():
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("rows", [1, 7, 131, 700])
-def test_every_kind_of_plan_runs_clean(rows, threads):
+@pytest.mark.parametrize("strict", [True, False])
+def test_every_kind_of_plan_runs_clean(rows, threads, strict):
     torch.set_num_threads(threads)
-    primcache.configure(strict=True, capacity=4)
+    primcache.configure(strict=strict, capacity=4)
     assert [call.name for call in mixed_calls(rows) if not call.is_right()] == []
 
 

@@ -17,7 +17,7 @@ SETTINGS = {
     "onednn_capacity": (0, 16, None, None, None),
     "bypass_inplace": ("calls", "calls", "ops", "never"),
     "bypass_dynamic": ("auto", "auto", "always", "never"),
-    "route": ("fastest", "onednn", "onednn"),
+    "route": ("fastest", "onednn"),
 }
 
 
@@ -64,7 +64,6 @@ def test_racing_calls_are_right_and_each_is_counted_once(total):
     assert not wrong
     assert meddler.result() >= 20
     assert counted.calls == total
-    assert set(counted.fallbacks) <= {"slower"}
-    assert counted.fallbacks["slower"] < total / 4
+    assert not counted.fallbacks
     assert min(counted.hits, counted.evictions, counted.bypasses["inplace"]) > 0, counted
     assert counted.evictions + counted.entries <= counted.misses

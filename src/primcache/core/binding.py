@@ -110,7 +110,9 @@ class Binding:
         self.choosing_seconds = time.perf_counter() - start
         self.impl = candidate.name
         if self.impl == "onednn":
-            self.impl = names[min(names, key=lambda primitive: primitive.kind == "reorder")]
+            # Reorders and binary primitives may only prepare for the main kernel.
+            main = min(names, key=lambda each: (each.kind == "reorder", each.kind == "binary"))
+            self.impl = names[main]
 
         kinds = [type(step).__name__ for step in solution.steps.items]
         stages = list(map(_canonical, solution.stages, operands)) if any(solution.stages) else []

@@ -1,5 +1,6 @@
 // Picks the build of a kernel that its step asks for.
 #include "kernels/builds.hpp"
+#include "kernels/matrix.hpp"
 
 using namespace primcache;
 
@@ -40,3 +41,13 @@ pc_status pc_add_pointwise(pc_plan *plan, const pc_pointwise *step) {
 pc_status pc_add_softmax(pc_plan *plan, const pc_softmax *step) { return add_build(plan, *step); }
 pc_status pc_add_stream(pc_plan *plan, const pc_stream *step) { return add_build(plan, *step); }
 pc_status pc_add_winograd(pc_plan *plan, const pc_winograd *step) { return add_build(plan, *step); }
+
+pc_status pc_add_convert(pc_plan *plan, const pc_convert *step) { return add_build(plan, *step); }
+pc_status pc_add_pack(pc_plan *plan, const pc_pack *step) { return add_build(plan, *step); }
+pc_status pc_add_product(pc_plan *plan, const pc_product *step) { return add_build(plan, *step); }
+pc_status pc_add_quantize(pc_plan *plan, const pc_quantize *step) { return add_build(plan, *step); }
+pc_status pc_add_rescale(pc_plan *plan, const pc_rescale *step) { return add_build(plan, *step); }
+
+int64_t pc_matrix_bytes(const pc_matrix *matrix) { return Matrix(*matrix).bytes(); }
+int64_t pc_matrix_tail(const pc_matrix *matrix) { return Matrix(*matrix).tail(); }
+int64_t pc_rotated_size(int64_t inner) { return rotated_size(inner); }

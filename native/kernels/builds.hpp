@@ -5,7 +5,12 @@
 
 #define PC_DECLARE_KERNELS(isa)                                                                    \
     namespace primcache::isa {                                                                     \
+    std::unique_ptr<Step> make_step(const pc_convert &);                                           \
+    std::unique_ptr<Step> make_step(const pc_pack &);                                              \
     std::unique_ptr<Step> make_step(const pc_pointwise &);                                         \
+    std::unique_ptr<Step> make_step(const pc_product &);                                           \
+    std::unique_ptr<Step> make_step(const pc_quantize &);                                          \
+    std::unique_ptr<Step> make_step(const pc_rescale &);                                           \
     std::unique_ptr<Step> make_step(const pc_softmax &);                                           \
     std::unique_ptr<Step> make_step(const pc_stream &);                                            \
     std::unique_ptr<Step> make_step(const pc_winograd &);                                          \

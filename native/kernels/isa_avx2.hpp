@@ -50,6 +50,11 @@ inline Bits load_8_bits(const char *from) {
     return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
 
+inline void store_8_bits(char *to, Bits bits) {
+    const __m128i shorts = packed(bits), bytes = _mm_packus_epi16(shorts, shorts);
+    std::memcpy(to, &bytes, lanes);
+}
+
 inline Bits load_16_bits(const char *from) {
     return Bits(_mm256_cvtepu16_epi32(load_packed(from)));
 }
@@ -58,5 +63,10 @@ inline Vector from_float16(Bits half) { return _mm256_cvtph_ps(packed(half)); }
 inline Bits to_float16(Vector x) { return Bits(_mm256_cvtepu16_epi32(packed_float16(x))); }
 inline Vector load_float16(const char *from) { return _mm256_cvtph_ps(load_packed(from)); }
 inline void store_float16(char *to, Vector x) { store_packed(to, packed_float16(x)); }
+
+inline Bits byte_products(Bits unsigned_bytes, Bits signed_bytes) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes));
+    return Bits(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
 
 } // namespace primcache::PC_ISA

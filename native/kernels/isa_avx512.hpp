@@ -40,6 +40,10 @@ inline Bits load_8_bits(const char *from) {
     return Bits(_mm512_maskz_cvtepu8_epi32(every_lane, _mm_loadu_epi8(from)));
 }
 
+inline void store_8_bits(char *to, Bits bits) {
+    _mm_storeu_epi8(to, _mm512_maskz_cvtepi32_epi8(every_lane, __m512i(bits)));
+}
+
 inline Bits load_16_bits(const char *from) { return unpacked(load_packed(from)); }
 inline void store_16_bits(char *to, Bits bits) { _mm256_storeu_epi16(to, packed(bits)); }
 inline Vector from_float16(Bits half) { return _mm512_maskz_cvtph_ps(every_lane, packed(half)); }
@@ -50,5 +54,10 @@ inline Vector load_float16(const char *from) {
 }
 
 inline void store_float16(char *to, Vector x) { _mm256_storeu_epi16(to, packed_float16(x)); }
+
+inline Bits byte_products(Bits unsigned_bytes, Bits signed_bytes) {
+    const __m512i pairs = _mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes));
+    return Bits(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
 
 } // namespace primcache::PC_ISA

@@ -47,6 +47,10 @@ inline Bits load_8_bits(const char *from) {
     return from_lanes<Bits>([&](int lane) -> uint32_t { return load<uint8_t>(from + lane); });
 }
 
+inline void store_8_bits(char *to, Bits bits) {
+    for (int lane = 0; lane < lanes; ++lane) to[lane] = char(bits[lane]);
+}
+
 using Shorts = uint16_t __attribute__((vector_size(lanes * 2)));
 
 inline Bits load_16_bits(const char *from) {
@@ -76,11 +80,22 @@ inline Bits to_float16(Vector x) {
     const Bits normal = (bits - rebias + 0xfff + (bits >> 13 & 1)) >> 13;
     const Bits subnormal = bits_of(magnitude + 0.5f) - bits_of(splat(0.5f));
     const Bits finite = magnitude < 0x1p-14f ? subnormal : normal;
-    const Bits special = x != x ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+    const Bits special = x != x ? (bits >> 13 & 0x3ff) | 0x7e00 : Bits{} + 0x7c00;
     return (magnitude < 0x1p16f ? finite : special) | (bits_of(x) >> 16 & 0x8000);
 }
 
 inline Vector load_float16(const char *from) { return from_float16(load_16_bits(from)); }
 inline void store_float16(char *to, Vector x) { store_16_bits(to, to_float16(x)); }
+
+// In each lane, the sum of four products of a uint8 and an int8. The first two must add up to an
+// int16, and so must the last two.
+inline Bits byte_products(Bits unsigned_bytes, Bits signed_bytes) {
+    using Halves = uint16_t __attribute__((vector_size(lanes * 4)));
+    using SignedHalves = int16_t __attribute__((vector_size(lanes * 4)));
+    const Halves a = Halves(unsigned_bytes), b = Halves(signed_bytes);
+    const Bits pairs = Bits((a & 0xff) * Halves(SignedHalves(b << 8) >> 8) +
+                            (a >> 8) * Halves(SignedHalves(b) >> 8));
+    return Bits((Integers(pairs << 16) >> 16) + (Integers(pairs) >> 16));
+}
 
 } // namespace primcache::PC_ISA

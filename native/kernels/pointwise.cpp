@@ -1,8 +1,6 @@
 // Functions of one operand or two, element by element.
-#include <string_view>
-
-#include "kernels/activations.hpp"
 #include "kernels/builds.hpp"
+#include "kernels/functions.hpp"
 #include "kernels/pointwise_loops.hpp"
 #include "kernels/tiling.hpp"
 
@@ -168,33 +166,14 @@ template <Bound bound, typename Function> class PointwiseOf final : public Point
 } // namespace
 
 std::unique_ptr<Step> make_step(const pc_pointwise &spec) {
-    const std::string_view name(spec.function, strnlen(spec.function, sizeof spec.function));
-    const float p = spec.parameters[0], q = spec.parameters[1];
+    const std::string_view name = name_in(spec.function);
+    const float p = spec.parameters[0];
     const auto cheap = [&](auto function) -> std::unique_ptr<Step> {
         return std::make_unique<PointwiseOf<Bound::memory, decltype(function)>>(spec, function);
     };
     const auto costly = [&](auto function) -> std::unique_ptr<Step> {
         return std::make_unique<PointwiseOf<Bound::arithmetic, decltype(function)>>(spec, function);
     };
-
-    if (name == "abs") return cheap(Abs());
-    if (name == "sqrt") return cheap([](Vector x) { return sqrt(x); });
-    if (name == "relu") return cheap([](Vector x) { return relu(x); });
-    if (name == "clip") return cheap([=](Vector x) { return clip(x, p, q); });
-    if (name == "leaky_relu") return cheap([=](Vector x) { return leaky_relu(x, p); });
-    if (name == "hardsigmoid") return cheap([](Vector x) { return hardsigmoid(x); });
-    if (name == "hardswish") return cheap([](Vector x) { return hardswish(x); });
-
-    if (name == "elu") return costly([=](Vector x) { return elu(x, p); });
-    if (name == "gelu") return costly([](Vector x) { return gelu(x); });
-    if (name == "gelu_tanh") return costly([](Vector x) { return gelu_tanh(x); });
-    if (name == "silu") return costly([](Vector x) { return silu(x); });
-    if (name == "mish") return costly([](Vector x) { return mish(x); });
-    if (name == "sigmoid") return costly([](Vector x) { return sigmoid(x); });
-    if (name == "tanh") return costly([](Vector x) { return tanh(x); });
-    if (name == "softplus") return costly([=](Vector x) { return softplus(x, p, q); });
-    if (name == "exp") return costly([](Vector x) { return exp(x); });
-    if (name == "log") return costly([](Vector x) { return log(x); });
 
     if (name == "add" && p == 1) return cheap([](Vector a, Vector b) { return a + b; });
     if (name == "sub" && p == 1) return cheap([](Vector a, Vector b) { return a - b; });
@@ -207,7 +186,7 @@ std::unique_ptr<Step> make_step(const pc_pointwise &spec) {
     if (name == "maximum") return cheap([](Vector a, Vector b) { return maximum(a, b); });
     if (name == "minimum") return cheap([](Vector a, Vector b) { return minimum(a, b); });
 
-    throw Failure(PC_FAILED, "expected a pointwise function, got '" + std::string(name) + "'");
+    return with_function(name, spec.parameters, cheap, costly);
 }
 
 } // namespace primcache::PC_ISA

@@ -2,6 +2,7 @@
 // would have to assume that each store changes an original.
 #pragma once
 
+#include "kernels/functions.hpp"
 #include "kernels/tiles.hpp"
 
 namespace primcache::PC_ISA {
@@ -15,12 +16,6 @@ template <typename Function> Vector call(Function function, Vector a, [[maybe_un
     else
         return function(a);
 }
-
-// The one function that needn't convert 16-bit elements, which would be nearly all of its work.
-struct Abs {
-    Vector operator()(Vector x) const { return abs(x); }
-    static Vector of_16_bit(Bits pairs) { return from_bits(pairs & 0x7fff7fff); }
-};
 
 // A row of adjacent elements of `dtype`, or else one element of any dtype that repeats.
 template <pc_dtype dtype, bool may_repeat> class OperandRow {

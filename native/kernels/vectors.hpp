@@ -15,6 +15,8 @@ constexpr float infinity = __builtin_inff();
 
 inline Vector abs(Vector x) { return from_bits(bits_of(x) & 0x7fffffff); }
 
+inline Vector to_float(Integers x) { return __builtin_convertvector(x, Vector); }
+
 // Unlike `larger` and `smaller`, these give NaN if either operand is NaN. The bits of a true
 // comparison are a NaN.
 inline Vector maximum(Vector a, Vector b) {

@@ -40,7 +40,15 @@ dnnl_alg_kind_t algorithm_named(const char *name) {
 }
 
 dnnl_data_type_t data_type(pc_dtype dtype) {
-    return dtype == PC_FLOAT32 ? dnnl_f32 : dtype == PC_BFLOAT16 ? dnnl_bf16 : dnnl_f16;
+    switch (dtype) {
+    case PC_FLOAT32: return dnnl_f32;
+    case PC_BFLOAT16: return dnnl_bf16;
+    case PC_FLOAT16: return dnnl_f16;
+    case PC_INT8: return dnnl_s8;
+    case PC_UINT8: return dnnl_u8;
+    case PC_INT32: return dnnl_s32;
+    default: return dnnl_data_type_undef;
+    }
 }
 
 Layout any_layout_of(const pc_tensor &tensor) {

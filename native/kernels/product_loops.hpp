@@ -1,0 +1,152 @@
+// The inner loops of a product: a few rows by a few panels, with all their sums in registers.
+#pragma once
+
+#include <atomic>
+
+#include "kernels/quantize.hpp"
+
+namespace primcache::PC_ISA {
+
+// A strip is a few rows by a group of panels.
+constexpr int group_panels = 4;
+constexpr int64_t group_columns = group_panels * panel_columns;
+constexpr int panel_vectors = panel_columns / lanes;
+
+struct Strip {
+    const char *inputs; // float32 or uint8, padded with the panels
+    int64_t pitch;
+    const char *weights;
+    int64_t lines;
+    int panels;
+    float *sums; // rows of group_columns
+
+    // Weights that are needed later, and the bytes of them to fetch for each line that is read.
+    const char *ahead;
+    int64_t pace;
+
+    // For int8 only.
+    const char *scales;
+    const char *totals;
+    int64_t totals_pitch; // from one span to the next
+};
+
+// How a matrix's dtype is multiplied. A line has weights for `parts` times 4 bytes of each row. The
+// sums of each `span` of lines start anew, and are then added in float32.
+template <pc_dtype dtype> struct Arithmetic {
+    using Sum = Vector;
+    static constexpr int most_rows = lanes == 4 ? 2 : 6;
+    static constexpr int parts = 2;
+    // One long chain of additions would have several times eager's rounding error.
+    static constexpr int64_t span = 256;
+
+    static Sum start(const Strip &, int64_t, int, int) { return Sum{}; }
+    static Vector input(const char *from) { return splat(load<float>(from)); }
+    static Vector weights(const char *line, int part, int vector) {
+        if constexpr (dtype == PC_FLOAT16)
+            return load_float16(line + offset_in_panel(dtype, vector * lanes, part));
+        const Pair pair = read_pair<dtype>(line + offset_in_panel(dtype, vector * lanes, 0));
+        return part == 0 ? pair.first : pair.second;
+    }
+    static Sum add(Sum sum, Vector input, Vector weights) { return fused(input, weights, sum); }
+    static Vector value(Sum sum) { return sum; }
+};
+
+template <> struct Arithmetic<PC_INT8> {
+    using Sum = Bits;
+    static constexpr int most_rows = lanes == 4 ? 2 : 4;
+    static constexpr int parts = 1;
+    static constexpr int64_t span = int8_span / 4;
+
+    // Takes off what the row's zero will add.
+    static Sum start(const Strip &strip, int64_t span, int row, int column) {
+        const uint32_t zero = load<Scale>(strip.scales + row * sizeof(Scale)).zero;
+        return -zero * load<Bits>(strip.totals + span * strip.totals_pitch + 4 * column);
+    }
+    static Bits input(const char *from) { return Bits{} + load<uint32_t>(from); }
+    static Bits weights(const char *line, int, int vector) {
+        return load<Bits>(line + vector * sizeof(Bits));
+    }
+    static Sum add(Sum sum, Bits input, Bits weights) {
+        return sum + byte_products(input, weights);
+    }
+    static Vector value(Sum sum) { return to_float(Integers(sum)); }
+};
+
+template <typename Body, int... index>
+[[gnu::always_inline]] inline void unrolled(Body body, std::integer_sequence<int, index...>) {
+    (body(index), ...);
+}
+
+// Calls body(0) to body(count - 1) without a loop, so that what they index can stay in registers.
+template <int count, typename Body> [[gnu::always_inline]] inline void unrolled(Body body) {
+    unrolled(body, std::make_integer_sequence<int, count>());
+}
+
+// Fewer rows take more panels at once. That gives them enough independent sums, and memory delivers
+// several streams faster than one.
+constexpr int panels_at_once(int rows) {
+    const int fitting = (lanes == 16 ? 24 : 8) / (rows * panel_vectors);
+    return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+}
+
+// Sets the sums of `panels` panels from `first` on. Past the strip's last panel, it repeats that.
+template <typename Math, int rows, int panels>
+[[gnu::flatten]] void multiply_panels(const Strip &strip, int first) {
+    constexpr int vectors = panels * panel_vectors;
+    const int64_t lines = strip.lines, pitch = strip.pitch, pace = strip.pace;
+    const auto panel = [&](int index) { return std::min(first + index, strip.panels - 1); };
+    const char *weights[panels];
+    unrolled<panels>([&](int p) { weights[p] = strip.weights + panel(p) * lines * line_bytes; });
+    const char *const inputs = strip.inputs;
+    const char *ahead = strip.ahead + first * lines * pace;
+
+    int64_t line = 0;
+    for (int64_t span = 0; span == 0 || line < lines; ++span) {
+        typename Math::Sum sums[rows][vectors];
+        unrolled<rows * vectors>([&](int i) {
+            const int row = i / vectors, v = i % vectors;
+            const int column = panel(v / panel_vectors) * panel_columns + v % panel_vectors * lanes;
+            sums[row][v] = Math::start(strip, span, row, column);
+        });
+        for (const int64_t end = std::min(lines, line + Math::span); line < end; ++line) {
+            unrolled<panels>([&](int) {
+                __builtin_prefetch(ahead, 0, 2);
+                ahead += pace;
+            });
+            unrolled<Math::parts * panels>([&](int i) {
+                const int part = i / panels, p = i % panels;
+                // Or else GCC reads both parts at once, and runs out of registers.
+                if (part > 0 && p == 0) std::atomic_signal_fence(std::memory_order_seq_cst);
+                typename Math::Sum loaded[panel_vectors];
+                unrolled<panel_vectors>([&](int v) {
+                    loaded[v] = Math::weights(weights[p] + line * line_bytes, part, v);
+                });
+                unrolled<rows>([&](int row) {
+                    const auto input =
+                        Math::input(inputs + row * pitch + 4 * (line * Math::parts + part));
+                    unrolled<panel_vectors>([&](int v) {
+                        auto &sum = sums[row][p * panel_vectors + v];
+                        sum = Math::add(sum, input, loaded[v]);
+                    });
+                });
+            });
+        }
+        float *const corner = strip.sums + first * panel_columns;
+        unrolled<rows * vectors>([&](int i) {
+            float *const to = corner + i / vectors * group_columns + i % vectors * lanes;
+            const Vector sum = Math::value(sums[i / vectors][i % vectors]);
+            store(to, span == 0 ? sum : load(to) + sum);
+        });
+    }
+}
+
+// Sets the sums of a strip of `count` rows, from 1 to Math::most_rows.
+template <typename Math, int rows = Math::most_rows> void multiply(const Strip &strip, int count) {
+    if constexpr (rows > 1)
+        if (count < rows) return multiply<Math, rows - 1>(strip, count);
+    constexpr int panels = panels_at_once(rows);
+    for (int first = 0; first < strip.panels; first += panels)
+        multiply_panels<Math, rows, panels>(strip, first);
+}
+
+} // namespace primcache::PC_ISA

@@ -6,6 +6,7 @@ PIP_FLAGS ?=
 PYTEST_FLAGS ?=
 MICROMAMBA ?= micromamba
 CONDA_ONEDNN ?= build/onednn-3.13
+TORCH ?= 2.10.0 2.14.1
 LONG ?=
 
 BIN := $(VENV)/bin
@@ -34,9 +35,9 @@ PROFILED := HYPOTHESIS_PROFILE=$(or $(HYPOTHESIS_PROFILE),$(PROFILE))
 PASSIVE := OMP_WAIT_POLICY=passive
 
 ROBUSTNESS := test-isa test-threads test-onednn313 test-sanitizers test-stress test-allocation \
-	test-huge test-exit test-install
+	test-huge test-exit test-install test-lowest
 
-.PHONY: setup demo test bench lint robustness clean $(ROBUSTNESS)
+.PHONY: setup demo test bench lint robustness test-torch clean $(ROBUSTNESS)
 .NOTPARALLEL:
 
 setup: $(DEV)
@@ -70,9 +71,12 @@ test-threads: $(DEV)
 # This build needs a newer libstdc++ than the system's, which torch would otherwise load first.
 CONDA_LIBRARY := $(abspath $(CONDA_ONEDNN))/lib/libdnnl.so.3
 ON_CONDA := LD_PRELOAD=$(dir $(CONDA_LIBRARY))libstdc++.so.6 PRIMCACHE_DNNL_LIBRARY=$(CONDA_LIBRARY)
+IOMP_LIBRARY := $(abspath build/onednn-iomp)/lib/libdnnl.so.3
 
 ifneq ($(CI)$(wildcard $(CONDA_LIBRARY))$(shell command -v $(MICROMAMBA)),)
-test-onednn313: $(DEV) $(CONDA_LIBRARY)
+test-onednn313: $(DEV) $(CONDA_LIBRARY) $(IOMP_LIBRARY)
+	CONDA_LIBRARY=$(CONDA_LIBRARY) IOMP_LIBRARY=$(IOMP_LIBRARY) MICROMAMBA=$(MICROMAMBA) \
+		$(PASSIVE) $(PYTEST) tests/robustness/test_other_onednn.py
 	$(ON_CONDA) $(PASSIVE) $(PYTEST) tests/robustness/test_newer_onednn.py
 	$(ON_CONDA) $(PASSIVE) $(PROFILED) $(PYTEST) $(PROPERTIES)
 else
@@ -84,6 +88,9 @@ $(CONDA_LIBRARY):
 	@command -v $(MICROMAMBA) >/dev/null || { echo "Expected $(MICROMAMBA) on PATH."; exit 1; }
 	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(CONDA_ONEDNN)) \
 		--override-channels --channel conda-forge 'onednn=3.13.4=omp*'
+
+$(IOMP_LIBRARY): | $(DEV)
+	$(BIN)/python $(INSTALL) --ignore-installed --prefix $(abspath $(@D)/..) onednn-cpu-iomp==2023.2.0
 
 # Python isn't built with the sanitizer, so its runtime is preloaded, with the libstdc++ whose
 # exceptions it intercepts. Leaks at exit are Python's and torch's: a test looks for ours.
@@ -99,7 +106,35 @@ test-stress test-allocation test-huge test-exit: test-%: $(DEV)
 	$(PASSIVE) $(PYTEST) $(FORM) tests/robustness/test_$*.py
 
 test-install: $(DEV)
-	$(PYTEST) tests/install
+	$(PYTEST) $(FORM) tests/install
+
+# Other versions go in a folder ahead of the environment's. One build of the extension serves all.
+LOWEST := build/lowest
+USE_OF_DEPENDENCIES := tests/cli tests/report tests/testing tests/test_first_use.py \
+	tests/test_metrics.py tests/core/test_cache_model.py tests/ops/test_pointwise_refusals.py \
+	tests/accuracy/test_runs.py
+
+test-lowest: $(LOWEST)/.installed
+	PYTHONPATH=$(abspath $(LOWEST)) $(BIN)/python tests/install/lowest.py --check
+	PYTHONPATH=$(abspath $(LOWEST)) $(PASSIVE) $(PROFILED) $(PYTEST) $(WORKERS) \
+		$(if $(FORM),$(USE_OF_DEPENDENCIES))
+
+$(LOWEST)/.installed: $(DEV)
+	rm -rf $(LOWEST)
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --target $(LOWEST) \
+		$$($(BIN)/python tests/install/lowest.py)
+	@touch $@
+
+test-torch: $(DEV) $(TORCH:%=build/torch-%/.installed)
+	for version in $(TORCH); do \
+		PYTHONPATH=$(abspath build)/torch-$$version $(PASSIVE) $(PROFILED) $(PYTEST) $(WORKERS) \
+			tests/core tests/pytorch tests/models tests/ops tests/test_first_use.py || exit; \
+	done
+
+build/torch-%/.installed: | $(DEV)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --target $(@D) torch==$*
+	@touch $@
 
 clean:
 	rm -rf build dist $(VENV)/.installed-*

@@ -16,6 +16,20 @@ print(next(f for f in files('onednn-devel-cpu-gomp') if f.match('oneapi/dnnl/dnn
 find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h
   HINTS "${wheel_headers}" "$ENV{CONDA_PREFIX}/include" REQUIRED)
 
+# Where Intel publishes no library, core/library.py looks for the system's.
+set(private_library libdnnl-primcache.so)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set(copy "${CMAKE_CURRENT_BINARY_DIR}/_onednn/${private_library}")
+  add_custom_command(
+    OUTPUT "${copy}"
+    COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/onednn/copy_library.py" "${copy}"
+    DEPENDS onednn/copy_library.py)
+  add_custom_target(private_onednn ALL DEPENDS "${copy}")
+  install(DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/_onednn" DESTINATION primcache)
+endif()
+set_source_files_properties(onednn/library.cpp PROPERTIES
+  COMPILE_DEFINITIONS "PC_PRIVATE_LIBRARY=\"${private_library}\"")
+
 set(binding "${CMAKE_CURRENT_BINARY_DIR}/binding.c")
 add_custom_command(
   OUTPUT "${binding}"

@@ -1,7 +1,8 @@
 """The public names. Loaded lazily from this list, so that reading a log imports no torch."""
 
+import primcache.metrics  # noqa: F401  (in this form, only type checkers load it)
+
 from . import accuracy as accuracy
-from . import metrics as metrics
 from . import report as report
 from . import testing as testing
 from .core.errors import FallbackError as FallbackError

@@ -8,7 +8,7 @@ try:
     from prometheus_client import registry
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 except ImportError as error:
-    raise ImportError("primcache.metrics needs the extra: primcache[prometheus]") from error
+    raise ImportError("primcache.metrics needs an extra: pip install prometheus-client") from error
 
 from primcache.pytorch.control import stats
 

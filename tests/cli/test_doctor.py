@@ -27,7 +27,7 @@ def test_doctor_says_how_to_get_a_library(monkeypatch):
     monkeypatch.setattr(library, "loaded", lambda: None)
     result = CliRunner().invoke(main, ["doctor"])
     assert result.exit_code == 1
-    assert "pip install onednn-cpu-gomp" in result.output
+    assert library.HOW_TO_GET_ONE in result.output
 
 
 def test_doctor_reports_a_bad_variable_without_a_traceback():

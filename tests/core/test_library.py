@@ -1,6 +1,17 @@
 """What only a new process can show: how the library is found, and what oneDNN itself prints."""
 
+import ctypes
+import platform
+
+import pytest
+import torch  # noqa: F401  (its OpenMP runtime must be there before the extension)
+from support.libraries import RIGHT_IN_ONEDNN, after_following, compile_library
 from support.processes import run_python
+
+from primcache.core import library, native
+
+OURS = f"3.2.0 {library.PRIVATE_COPY}\n"
+with_a_private_copy = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel has none")
 
 
 def test_five_equal_calls_are_one_creation_and_five_jit_executions():
@@ -61,7 +72,7 @@ def test_without_a_library_torch_computes_after_one_warning():
     )
     assert finished.stdout == "{'no-library': 3}\n"
     assert finished.stderr.count("no usable oneDNN") == 1
-    assert "pip install onednn-cpu-gomp" in finished.stderr
+    assert library.HOW_TO_GET_ONE in finished.stderr
 
 
 def test_named_library_that_will_not_load_is_an_error_each_time(tmp_path):
@@ -82,3 +93,59 @@ def test_named_library_that_will_not_load_is_an_error_each_time(tmp_path):
     )
     expected = f"PRIMCACHE_DNNL_LIBRARY must name a usable libdnnl.so.3, got '{impostor}'"
     assert finished.stdout.count(expected) == 3
+
+
+def stand_in(path, runtime, *flags):
+    """A libdnnl.so.3 whose functions abort, but for its version and its use of a runtime."""
+    source = f"""
+        #include <stdlib.h>
+        static const struct {{ int major, minor, patch; char *hash; unsigned cpu, gpu; }}
+            version = {{3, 99, 0, "", 2, 0}};
+        const void *dnnl_version(void) {{ return &version; }}
+        void dnnl_memory_desc_query(void) {{ abort(); }}
+        void dnnl_memory_desc_destroy(void) {{ abort(); }}
+        void dnnl_primitive_destroy(void) {{ abort(); }}
+        void dnnl_memory_set_data_handle_v2(void) {{ abort(); }}
+        void {runtime}(void);
+        void work(void) {{ {runtime}(); }}
+    """
+    return compile_library(path, source, "-Wl,-soname,libdnnl.so.3", *flags)
+
+
+@with_a_private_copy
+def test_the_private_copy_and_another_libdnnl_never_meet(tmp_path):
+    other = stand_in(tmp_path / "libdnnl.so.3", "abort")
+    before = f"import ctypes; ctypes.CDLL({other!r}, ctypes.RTLD_GLOBAL)\n{RIGHT_IN_ONEDNN}"
+    assert run_python(before, PRIMCACHE_DNNL_LIBRARY="").stdout == OURS
+
+    after = f"""{RIGHT_IN_ONEDNN}
+import ctypes
+assert not hasattr(ctypes.CDLL(None), "dnnl_version")
+assert hasattr(ctypes.CDLL("libdnnl.so.3"), "work")
+"""
+    search = {"LD_LIBRARY_PATH": str(tmp_path), "PRIMCACHE_DNNL_LIBRARY": ""}
+    assert run_python(after, **search).stdout == OURS
+
+
+@with_a_private_copy
+def test_a_named_library_is_refused_if_it_would_bind_to_another(tmp_path):
+    named, other = (stand_in(tmp_path / name, "abort") for name in ("named.so", "other.so"))
+    variables = {"LD_PRELOAD": other, "PRIMCACHE_DNNL_LIBRARY": named}
+    message = run_python(RIGHT_IN_ONEDNN, check=False, **variables).stderr
+    assert f"expected no other oneDNN in the global scope, found {other}" in message
+    assert after_following(message, RIGHT_IN_ONEDNN, **variables).stdout == OURS
+
+
+def test_a_library_on_another_openmp_runtime_is_refused(tmp_path):
+    source = "void omp_get_thread_num(void) {} void __kmpc_fork_call(void) {}"
+    runtime = compile_library(tmp_path / "libother.so", source)
+    named = stand_in(tmp_path / "libdnnl.so.3", "__kmpc_fork_call", runtime)
+    if hasattr(ctypes.CDLL(None), "__kmpc_fork_call"):
+        pytest.skip("torch's runtime is LLVM's or Intel's, which would serve this library too")
+    with pytest.raises(RuntimeError, match=f"expected torch's OpenMP runtime, .*, found {runtime}"):
+        native.load(named)
+
+
+def test_a_library_with_an_openmp_runtime_of_its_own_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="found that it links to no shared one"):
+        native.load(stand_in(tmp_path / "libdnnl.so.3", "abort"))

@@ -44,15 +44,17 @@ def repository(tmp_path_factory, pytestconfig):
 
 @pytest.fixture(scope="session")
 def sdist(repository, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sdist")
-    subprocess.run([sys.executable, "-m", "build", "--sdist", "-o", folder, repository], check=True)
+    """Built from a clone, which is all that pip gets from a git URL."""
+    clone, folder = tmp_path_factory.mktemp("clone"), tmp_path_factory.mktemp("sdist")
+    subprocess.run(["git", "clone", "--quiet", repository, clone], check=True)
+    subprocess.run([sys.executable, "-m", "build", "--sdist", "-o", folder, clone], check=True)
     (path,) = folder.iterdir()
     return path
 
 
 @pytest.fixture(scope="session")
 def wheel(sdist, tmp_path_factory):
-    """Built from the sdist, which shows that the sdist is complete."""
+    """Built as pip builds it to install the sdist. The short form compiles nothing else."""
     folder = tmp_path_factory.mktemp("wheel")
     command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "-w", folder]
     subprocess.run([*command, sdist], check=True)

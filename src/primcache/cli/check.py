@@ -125,7 +125,7 @@ def _compiled(model: Any) -> Any:
 
 def _subject(target: str, training: bool) -> tuple[Any, Any]:
     if target.startswith(_HUB_PREFIX) and (name := target.removeprefix(_HUB_PREFIX)):
-        with _blamed_on("TARGET", "import transformers (pip install 'primcache[hf]')"):
+        with _blamed_on("TARGET", "import transformers (pip install 'transformers>=5')"):
             pkgutil.resolve_name("transformers")
         from primcache.accuracy._hub import load
 

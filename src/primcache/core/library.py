@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import os
+import re
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator
@@ -18,20 +19,34 @@ from primcache.core.steps import Algorithm, Primitive
 
 _SONAME = "libdnnl.so.3"
 _VARIABLE = "PRIMCACHE_DNNL_LIBRARY"
+PRIVATE_COPY = Path(native.EXTENSION_PATH).parent / "_onednn" / "libdnnl-primcache.so"
 HOW_TO_GET_ONE = (
-    "Run `pip install onednn-cpu-gomp`, or install an OpenMP build of oneDNN 3.x "
-    f"(conda-forge's `onednn=*=omp*`) and set {_VARIABLE} to its {_SONAME}."
+    "To get one, run `conda create --yes --prefix ./onednn --override-channels "
+    "--channel conda-forge 'onednn=3.*=omp*'`, then "
+    f'`export {_VARIABLE}="$PWD/onednn/lib/{_SONAME}"`.'
 )
 
 
 def _candidates() -> Iterator[str]:
-    try:
-        files = importlib.metadata.files("onednn-cpu-gomp") or []
-    except importlib.metadata.PackageNotFoundError:
-        files = []
-    yield from (os.path.normpath(str(file.locate())) for file in files if file.name == _SONAME)
+    if PRIVATE_COPY.exists():
+        yield str(PRIVATE_COPY)
     yield str(Path(sys.prefix, "lib", _SONAME))
     yield _SONAME
+
+
+def _remedy(path: str, failure: str) -> str:
+    """What to do about a named library that failed to load."""
+    # torch has loaded the system's C++ runtime by now, so the library can't have its own.
+    if outdated := re.search(r"([^/\s]+): version .\S+ not found", failure):
+        newer = Path(path).absolute().with_name(outdated[1])
+        if newer.exists():
+            return (
+                f"It needs the {newer.name} beside it: run "
+                f'`export LD_PRELOAD="$LD_PRELOAD "{shlex.quote(str(newer))}` before Python starts.'
+            )
+    if PRIVATE_COPY.exists():
+        return f"To use the one that comes with primcache, run `unset {_VARIABLE}`."
+    return HOW_TO_GET_ONE
 
 
 @functools.cache
@@ -41,7 +56,7 @@ def _find() -> native.Library | None:
             return native.load(named)
         except RuntimeError as error:
             message = f"{_VARIABLE} must name a usable {_SONAME}, got {named!r}: {error}"
-            raise RuntimeError(message) from None
+            raise RuntimeError(f"{message}. {_remedy(named, str(error))}") from None
     failures = []
     for path in _candidates():
         try:

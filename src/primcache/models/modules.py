@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -104,6 +103,3 @@ def _unpickle(version: int, original: type[nn.Module]) -> Any:
             "upgrade primcache to read it"
         )
     return object.__new__(optimized_class(original) if _known_base(original) else original)
-
-
-torch.serialization.add_safe_globals([_unpickle])

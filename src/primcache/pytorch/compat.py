@@ -71,7 +71,15 @@ def dynamo_heeding_hooks() -> AbstractContextManager[Any]:
     return dynamo.config.patch(skip_nnmodule_hook_guards=False) if dynamo else nullcontext()
 
 
-address: Callable[[Tensor], int] = methodcaller("const_data_ptr")
+def _address_before_2_13(tensor: Tensor) -> int:
+    if not tensor.numel():
+        return 0
+    return int(_C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)
+
+
+address: Callable[[Tensor], int] = (
+    methodcaller("const_data_ptr") if hasattr(Tensor, "const_data_ptr") else _address_before_2_13
+)
 """``data_ptr``, without moving copy-on-write storage."""
 version: Callable[[Tensor], int] = attrgetter("_version")
 

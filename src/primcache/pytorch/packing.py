@@ -160,4 +160,3 @@ def _unpickle(version: int, values: Tensor) -> PackedWeight:
 
 
 _unpickle.__module__ = "primcache.runtime.packing"
-torch.serialization.add_safe_globals([_unpickle])

@@ -22,7 +22,9 @@ try:
     from hypothesis import note
     from hypothesis import strategies as st
 except ImportError as error:
-    raise ImportError("primcache.testing.strategies needs the extra: primcache[testing]") from error
+    raise ImportError(
+        "primcache.testing.strategies needs an extra: pip install hypothesis"
+    ) from error
 
 __all__ = ["Views", "broadcastable_to", "overlapping_views", "shapes", "special_values", "tensors"]
 

@@ -76,7 +76,8 @@ class Binding:
             library.require(dtype)
         _require_sizes([self.problem.result, *metas])
 
-        refusal = Unsupported("unimplemented", "no kernel takes this call")
+        # Not the exception itself, whose traceback would keep the caller's tensors in a cycle.
+        refusal = "unimplemented", "no kernel takes this call"
         for candidate in op.candidates:
             try:
                 if candidate.name == "onednn":
@@ -87,7 +88,7 @@ class Binding:
                     continue
                 self._adopt(candidate)
             except Unsupported as unsupported:
-                refusal = unsupported
+                refusal = unsupported.reason, unsupported.detail
                 if candidate.solve is None:
                     break
             else:
@@ -95,7 +96,7 @@ class Binding:
                 family = op.name, threads, attributes, self.problem.family, forms
                 self.family = _digest(repr(family))
                 return
-        raise refusal
+        raise Unsupported(*refusal)
 
     def _adopt(self, candidate: Candidate) -> None:
         if candidate.solve is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -34,13 +35,35 @@ _PASSES = (
 )
 
 
-def compile_graph(module: GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
+_OPTIONS: frozenset[str] = frozenset()
+"""The keys of ``options=`` that mean something here."""
+
+
+def _warn_of_unknown(options: Mapping[str, object]) -> None:
+    # No error, since a program may pass Inductor's options to whichever backend it is given.
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        warnings.warn(
+            f"the primcache backend ignores unknown options: expected "
+            f"{', '.join(sorted(_OPTIONS)) or 'none'}, got {', '.join(map(repr, unknown))}",
+            stacklevel=2,
+        )
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
     """Rewrites Dynamo's graph into calls of primcache, and leaves the other nodes to torch.
 
     The example inputs go unused: another instance of the model shares this graph, so weights are
     looked up by the tensors that arrive with each call. The rewritten nodes are differentiable,
-    which spares tracing a backward graph.
+    which spares tracing a backward graph. Each `mode` gives the same graph, as there is nothing
+    to tune.
     """
+    _warn_of_unknown(options or {})
     registry.watch_optimizers()
     given = module.graph.find_nodes(op="placeholder")
     for rewrite in _PASSES:

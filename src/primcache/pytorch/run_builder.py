@@ -16,7 +16,7 @@ from primcache.core.layout import Meta
 from primcache.core.operator import Operator
 from primcache.core.steps import ABSENT, Place
 from primcache.pytorch import arena
-from primcache.pytorch.compat import storage_id
+from primcache.pytorch.compat import flags, storage_id
 from primcache.pytorch.dispatch import make_known
 from primcache.pytorch.packing import PackedWeight, operand_of
 from primcache.pytorch.run import Link, Output, Run
@@ -123,10 +123,11 @@ class RunBuilder:
     ) -> tuple[Binding, Known]:
         described = tuple(map(operand_of, operands))
         signature = Signature(op, described, attributes, self._threads, self._keeps_to_onednn)
-        found = plans.derived.get(signature)
+        key = signature, flags()
+        found = plans.derived.get(key)
         if found is None:
             new = Binding(signature)
-            found = plans.derived[signature] = new, make_known(new)
+            found = plans.derived[key] = new, make_known(new)
         binding, known = found
         if binding.refusal:
             raise Unsupported(*binding.refusal)

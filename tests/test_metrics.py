@@ -13,6 +13,8 @@ def test_each_scrape_reads_the_counters():
         primcache.softmax(torch.zeros(length))
     primcache.softmax_(torch.zeros(2))
     primcache.softmax(torch.zeros(0))
+    primcache.configure(route="onednn")
+    primcache.relu(torch.tensor([torch.nan, 1.0]))
     stats, read = primcache.stats(), registry.get_sample_value
     for outcome, reason, count in [
         ("hit", "", stats.hits),
@@ -22,5 +24,6 @@ def test_each_scrape_reads_the_counters():
     ]:
         assert read("primcache_calls_total", {"outcome": outcome, "reason": reason}) == count > 0
     assert read("primcache_evictions_total") == stats.evictions
+    assert read("primcache_repairs_total") == stats.repairs > 0
     assert read("primcache_create_seconds_total") == stats.create_seconds
     assert b"primcache_entries 1.0" in generate_latest(registry)

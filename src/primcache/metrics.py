@@ -33,4 +33,7 @@ class Collector(registry.Collector):
         yield CounterMetricFamily(
             "primcache_create_seconds", "Time spent building plans.", now.create_seconds
         )
+        yield CounterMetricFamily(
+            "primcache_repairs", "Calls in which torch recomputed special values.", now.repairs
+        )
         yield GaugeMetricFamily("primcache_entries", "Plans in the LRU.", now.entries)

@@ -71,6 +71,7 @@ class PlanCache:
             lambda: deque(maxlen=_NEIGHBOURS)
         )
         self._evictions = 0
+        self._repairs = 0
         self._create_seconds = 0.0
         self._fallbacks: Counter[str] = Counter()
         self.resize(settings.process.capacity)
@@ -168,6 +169,10 @@ class PlanCache:
         with listeners.lock:
             self._fallbacks[reason] += 1
 
+    def count_repair(self) -> None:
+        with listeners.lock:
+            self._repairs += 1
+
     def note_signature(self) -> None:
         """Bounds what is kept of signatures. Starting afresh keeps hits free of bookkeeping."""
         self._signatures += 1
@@ -215,6 +220,7 @@ class PlanCache:
             create_seconds=self._create_seconds,
             bypasses=Reasons(bypasses),
             fallbacks=fallbacks,
+            repairs=self._repairs,
         )
 
 

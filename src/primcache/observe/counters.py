@@ -51,6 +51,8 @@ class Stats:
     """Time spent building plans, for misses and bypasses alike."""
     bypasses: Mapping[str, int]
     fallbacks: Mapping[str, int]
+    repairs: int = 0
+    """Calls in which torch recomputed special values. Each also has its usual outcome."""
 
     def __sub__(self, earlier: Stats) -> Stats:
         if not isinstance(earlier, Stats):
@@ -64,4 +66,5 @@ class Stats:
             create_seconds=self.create_seconds - earlier.create_seconds,
             bypasses=_difference(self.bypasses, earlier.bypasses),
             fallbacks=_difference(self.fallbacks, earlier.fallbacks),
+            repairs=self.repairs - earlier.repairs,
         )

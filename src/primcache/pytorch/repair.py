@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from primcache.core.binding import Binding
+from primcache.core.cache import plans
 from primcache.pytorch.packing import values_of
 from primcache.pytorch.tensors import meta_of
 
@@ -18,6 +19,7 @@ _SLICE = 2**18
 
 def repair(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:
     """Corrects a dense `result` in place. Elements that agree with torch keep their bits."""
+    plans.count_repair()
     op, _, attributes, *_ = binding.signature
     values = [values_of(operand) for operand in operands]
     expected = op.reference(*values, *attributes)

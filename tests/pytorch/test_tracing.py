@@ -168,6 +168,47 @@ def test_every_operator_exports():
     torch.testing.assert_close(results, _every("eager", CALLS)(operands))
 
 
+def _exported(function, *operands):
+    class Once(torch.nn.Module):
+        forward = staticmethod(function)
+
+    return torch.export.export(Once(), operands).module()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "example", [each for each in CALLS if PUBLIC[each.name].family == "dense"], ids=str
+)
+def test_an_exported_product_follows_autocast(example, dtype):
+    # Small integers, so that every sum is exact.
+    operands = [value.round().clamp(-1, 1).requires_grad_() for value in example.operands()]
+    module, found = _exported(example.ours, *operands), []
+    for function in (module, example.eager):
+        with torch.autocast("cpu", dtype):
+            result = function(*operands)
+        assert result.dtype == dtype
+        found.append((result, torch.autograd.grad(result.sum(), operands)))
+    torch.testing.assert_close(*found)
+    with in_onednn():
+        assert module(*operands).dtype == torch.float32
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_autocast_leaves_an_exported_residual_and_float64_alone(dtype, packed):
+    x, weight, residual = torch.randint(-1, 2, (3, 8, 8)).to(dtype).unbind()
+    given = primcache.pack(weight) if packed else weight
+
+    def layer(x, residual):
+        return primcache.linear(x, given, activation="relu", residual=residual)
+
+    module = _exported(layer, x, residual)
+    x = x * 1.001  # which bfloat16 rounds away
+    with torch.autocast("cpu"):
+        expected = by_torch("linear", x, weight, activation="relu", residual=residual)
+        torch.testing.assert_close(module(x, residual), expected)
+
+
 @pytest.mark.parametrize("example", CALLS, ids=str)
 def test_opcheck(example):
     class Once(torch.nn.Module):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from primcache.core.operator import Operator
+from primcache.ops import fusion
 from primcache.ops.table import PUBLIC
 from primcache.pytorch import autograd
 from primcache.pytorch.dispatch import call
@@ -39,6 +40,18 @@ def _register(op: Operator, overload: str, kinds: Sequence[str]) -> None:
             operands[1] = packed_form_of(operands[1])
         return call(op, tuple(operands), attributes_of(values))
 
+    def under_autocast(*values: Any) -> Any:
+        registered = getattr(getattr(torch.ops.primcache, op.name), overload)
+        operands, attributes = list(values[: len(slots)]), values[len(slots) :]
+        # As in eager, where the sum with a residual is an operator of its own and is not cast.
+        residual = [operands.pop()] if "residual?" in op.operands else []
+        cast = fusion.autocast(operands)
+        with torch.autocast("cpu", enabled=False):
+            if not residual or residual[0] is None or residual[0].dtype == cast[0].dtype:
+                return registered(*cast, *residual, *attributes)
+            product = registered(*cast, None, *attributes[:-1], None)
+            return fusion.finish(product, residual[0], attributes[-1])
+
     def fake(*values: Any) -> Any:
         return op.reference(*by_slot(values), *values[len(slots) :])
 
@@ -55,6 +68,8 @@ def _register(op: Operator, overload: str, kinds: Sequence[str]) -> None:
 
     _library.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, kernel, "CPU")
+    if op.family == "dense":
+        _library.impl(name, under_autocast, "AutocastCPU")
     qualified = f"primcache::{name}"
     torch.library.register_fake(qualified, fake, lib=_library)
     torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_library)

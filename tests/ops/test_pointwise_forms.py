@@ -1,5 +1,7 @@
 """Every softmax, activation and elementwise operator, in every form, against torch."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import assume, given
@@ -9,15 +11,19 @@ from support.outcomes import on_route
 from support.pointwise import (
     BINARY,
     DTYPES,
+    EVERY_ROUTE,
     FLOATS,
     NAMES,
     ROUTES,
     Call,
     calls,
     keywords_for,
+    plain_call,
     poisoned,
     routed,
 )
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import primcache
 from primcache.testing import strategies
@@ -92,6 +98,84 @@ def test_out_form(name, data, route):
     out = data.draw(strategies.tensors(answer.eager.shape, answer.eager.dtype, broadcast=False))
     event = check_write(call, answer, poisoned(out), route, lambda: call.run(out=out))
     assert event.outcome != "bypass" or event.reason == "dynamic"
+
+
+# A kernel is chosen by the dtype, the attributes and each layout together. Drawn one by one, a
+# given combination comes up too rarely, so the commonest ones are all gone through.
+DESTINATIONS = {
+    "contiguous": lambda dtype: torch.zeros(4, 8, dtype=dtype),
+    "left half": lambda dtype: torch.zeros(4, 16, dtype=dtype)[:, :8],
+    "every other row": lambda dtype: torch.zeros(8, 8, dtype=dtype)[::2],
+    "every other column": lambda dtype: torch.zeros(4, 16, dtype=dtype)[:, ::2],
+    "transposed": lambda dtype: torch.zeros(8, 4, dtype=dtype).T,
+}
+
+
+def ordinary_operands(dtype):
+    return (torch.rand(2, 4, 8) + 0.5).to(dtype).unbind()
+
+
+@every_operator
+def test_contiguous_operands_reach_every_kind_of_destination_on_every_route(name):
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        call = plain_call(name, *ordinary_operands(dtype))
+        answer = call.answer()
+        for route in EVERY_ROUTE:
+            for make in DESTINATIONS.values():
+                out = poisoned(make(dtype))
+                check_write(call, answer, out, route, lambda c=call, o=out: c.run(out=o))
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def negated_view(tensor):
+    return torch._neg_view(-tensor)
+
+
+OBSTACLES = {
+    "dtype": ("dtype", torch.Tensor.double, nullcontext),
+    "subclass": ("subclass", lambda tensor: tensor.as_subclass(Subclass), nullcontext),
+    "negative bit": ("layout", negated_view, nullcontext),
+    "function mode": ("tracing", torch.clone, BaseTorchFunctionMode),
+    "dispatch mode": ("tracing", torch.clone, lambda: FlopCounterMode(display=False)),
+    "forward mode": ("autograd", torch.clone, torch.autograd.forward_ad.dual_level),
+}
+
+
+def check_fallback_writes(call, reason, context=nullcontext):
+    expected = call.eager().as_subclass(torch.Tensor)
+    for make in DESTINATIONS.values():
+        out = poisoned(make(expected.dtype))
+        around = bytes_around(out)
+        with primcache.record() as recording, context():
+            call.run(out=out)
+        assert [(each.outcome, each.reason) for each in recording.events] == [("fallback", reason)]
+        assert torch.equal(out, expected), call
+        assert torch.equal(bytes_around(out), around)
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_a_fallback_reaches_every_kind_of_destination(obstacle):
+    reason, convert, context = OBSTACLES[obstacle]
+    for name in NAMES:
+        call = plain_call(name, *map(convert, ordinary_operands(torch.float32)))
+        check_fallback_writes(call, reason, context)
+
+
+def test_a_fallback_for_an_attribute_reaches_every_kind_of_destination():
+    call = Call("div", ordinary_operands(torch.float32), {"rounding_mode": "floor"})
+    check_fallback_writes(call, "unimplemented")
+
+
+@pytest.mark.parametrize("kind", DESTINATIONS)
+def test_a_compiled_call_reaches_every_kind_of_destination(kind):
+    input, out = torch.randn(4, 8), poisoned(DESTINATIONS[kind](torch.float32))
+    call = Call("gelu", (input,), {})
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: primcache.gelu(input, out=out), backend="aot_eager")
+    check_write(call, call.answer(), out, "onednn", compiled)
 
 
 @every_operator

@@ -1,5 +1,6 @@
 // The module primcache._front. Every function takes a fixed number of positional arguments.
 #include "python/front.hpp"
+#include "python/stamp.hpp"
 
 namespace primcache {
 namespace {
@@ -125,6 +126,8 @@ PyMethodDef methods[] = {
     method<call_unless_watched>("call"),
     method<call>("call_unwatched"),
     method<is_plain>("is_plain"),
+    method<take_stamp>("take_stamp"),
+    method<matches_stamp>("matches_stamp"),
     method<know>("know"),
     method<forget_signatures>("forget_signatures"),
     method<run_alone>("run_alone"),

@@ -1,6 +1,8 @@
 // Reads torch's tensors and modes, through what pytorch/compat.py hands over. No torch header.
 #pragma once
 
+#include <optional>
+
 #include "python/dlpack.hpp"
 #include "python/objects.hpp"
 #include "runtime/nest.hpp"
@@ -32,6 +34,9 @@ class Torch {
         PyObject *const type = reinterpret_cast<PyObject *>(Py_TYPE(object));
         return type == tensor_type_ || type == parameter_type_;
     }
+    bool is_parameter(PyObject *object) const {
+        return reinterpret_cast<PyObject *>(Py_TYPE(object)) == parameter_type_;
+    }
     bool is_dtype(PyObject *object) const {
         return reinterpret_cast<PyObject *>(Py_TYPE(object)) == dtype_type_;
     }
@@ -41,6 +46,8 @@ class Torch {
     int64_t threads() const { return to_integer(threads_()); }
     bool is_grad_enabled() const { return is_true(is_grad_enabled_()); }
     bool requires_grad(PyObject *tensor) const;
+    // Nothing for an inference tensor, which has no counter.
+    std::optional<int64_t> version(PyObject *tensor) const;
     // Whether autograd or inference mode may forbid a write.
     bool may_be_protected(PyObject *tensor) const;
 
@@ -63,7 +70,7 @@ class Torch {
     bool export_view(PyObject *tensor, View &view) const;
 
     const dlpack::Exchange *exchange_ = nullptr;
-    Ref tensor_type_, parameter_type_, dtype_type_, requires_grad_, zero_;
+    Ref tensor_type_, parameter_type_, dtype_type_, requires_grad_, version_, zero_;
     descrgetfunc get_property_ = nullptr;
     std::vector<Probe> watchers_;
     std::vector<Variable> variables_;

@@ -23,6 +23,8 @@ Known = NewType("Known", object)
 """The native half of a binding."""
 Links = NewType("Links", object)
 """The native half of a run."""
+Stamp = NewType("Stamp", object)
+"""What some tensors were at one moment. It holds none of them."""
 
 
 class _Loops(NamedTuple):
@@ -65,6 +67,18 @@ class _Module(Protocol):
 
     def is_plain(self, tensor: object, /) -> bool:
         """Whether a tensor's pointer and strides lead to its values."""
+
+    def take_stamp(self, parameters: Sequence[Any], statistics: Sequence[Any], /) -> Stamp | None:
+        """None unless all are plain, and each parameter is None or a Parameter with a version.
+
+        It has each tensor's dtype, sizes and strides; a parameter's identity, version, address and
+        64 of its elements, or all of up to 256; and every element of a statistic.
+        """
+
+    def matches_stamp(
+        self, stamp: Stamp, parameters: Sequence[Any], statistics: Sequence[Any], /
+    ) -> bool:
+        """Whether all that the stamp has is still so, bit for bit."""
 
     def know(self, binding: Binding, facts: _Facts, /) -> tuple[Known, bytes]:
         """Also gives the key, with any sizes mixed in."""

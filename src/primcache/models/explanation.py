@@ -18,8 +18,7 @@ def explain(model: nn.Module) -> str:
     rows = []
     seen = set()
     for name, module, parent in walk(model):
-        holds_weights = next(module.parameters(recurse=False), None) is not None
-        if module in seen or (next(module.children(), None) is not None and not holds_weights):
+        if module in seen or _is_container(module):
             continue
         seen.add(module)
         reason = _why_left(module, parent)
@@ -32,7 +31,16 @@ def explain(model: nn.Module) -> str:
     return "\n".join([f"{taken} taken, {len(rows) - taken} left, {packed:,} bytes packed", *lines])
 
 
+def _is_container(module: nn.Module) -> bool:
+    if modules.is_known(module) or modules.namesake(module):
+        return False  # a quantised layer keeps its weight in a child
+    holds_weights = next(module.parameters(recurse=False), None) is not None
+    return next(module.children(), None) is not None and not holds_weights
+
+
 def _why_left(module: nn.Module, parent: nn.Module | None) -> str | None:
+    if name := modules.namesake(module):
+        return f"its class, {name}, only shares its name with one that primcache knows"
     if not modules.is_known(module):
         return "primcache has nothing faster for this kind"
     if reason := modules.obstacle(module, parent):

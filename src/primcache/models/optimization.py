@@ -28,7 +28,7 @@ def optimize(model: Model, *, exclude: Iterable[str] = ()) -> Model:
 
     Works in place and returns the model. Weights are packed at their first use without gradients.
     `exclude` has names, as in ``named_modules()``, or glob patterns; those modules and all inside
-    them are left alone. After a write that torch can't see, call `refresh`.
+    them are left alone. After a sparse write that torch can't see, call `refresh`.
     """
     found = list(walk(model))
     left: set[nn.Module] = set()
@@ -65,8 +65,9 @@ def restore(model: Model) -> Model:
 def refresh(model: Model) -> Model:
     """Packs the weights again at their next use, for `optimize` and the compile backend alike.
 
-    Needed after a write that torch can't see: through ``.data``, NumPy or another process.
+    Needed only after a write that torch can't see (through ``.data``, NumPy or another process)
+    and that changes less than a quarter of a weight's elements.
     """
-    for _, module, _ in walk(model):
-        registry.forget(module.parameters(recurse=False))
+    found = walk(model)
+    registry.forget(weight for _, module, _ in found for weight in module.parameters(recurse=False))
     return model

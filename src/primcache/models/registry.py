@@ -11,7 +11,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from ctypes import string_at
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from primcache.core import library
-from primcache.core.front import front
+from primcache.core.front import Stamp, front
 from primcache.pytorch import compat
 from primcache.pytorch.packing import PackedWeight
 from primcache.pytorch.tensors import dtype_of, meta_of, over
@@ -52,12 +51,17 @@ class Source(NamedTuple):
 class Entry(NamedTuple):
     weight: PackedWeight
     bias: Tensor | None
-    stamp: list[Hashable]
+    stamp: Stamp
+    settings: tuple[Hashable, ...]
+    storages: dict[int, weakref.ref[torch.UntypedStorage]]
+    """The parameters' storages by `compat.storage_id`. The death of any drops the entry."""
 
 
-_entries: dict[tuple[int, Derivation], Entry] = {}
-_keys_by_storage: dict[int, set[tuple[int, Derivation]]] = {}
-# Reentrant, since a storage can die, and drop its entries, at any allocation.
+_Key = tuple[int, Derivation]
+
+_entries: dict[_Key, Entry] = {}
+"""An entry can vanish at any allocation, so loops go over a copy."""
+# Keeps `forget` from missing an entry that another thread is deriving from the old values.
 _lock = threading.RLock()
 
 
@@ -70,45 +74,31 @@ def current(
     """The packed weight for these tensors as they are now, or None if they must be read afresh.
 
     The derivation gets the parameters, statistics and settings, in that order. A parameter may be
-    None. `statistics` are compared by value, since batch norm writes them without a trace.
+    None. A write that moves no version counter is found by a sample of the parameter's elements.
+    `statistics` are compared whole, since batch norm never leaves a trace of writing them.
     """
-    stamp: list[Hashable] = [settings]
-    try:
-        for tensor in parameters:
-            if type(tensor) is Parameter:
-                stamp += (id(tensor), compat.version(tensor), compat.address(tensor))
-                stamp += (tensor.dtype, tensor.shape, tensor.stride())
-            elif tensor is None:
-                stamp.append(None)
-            else:
-                return None  # it is likely to be new on each call, and not worth packing
-        stamp += map(_bytes_of, statistics)
-    except RuntimeError:  # it has no version counter, or no plain storage
-        return None
-    key = id(parameters[0]), derivation
+    weight = parameters[0]
+    key = id(weight), derivation
     entry = _entries.get(key)
-    if entry and entry.stamp == stamp:
+    if (
+        entry is not None
+        and front.matches_stamp(entry.stamp, parameters, statistics)
+        and entry.settings == settings
+    ):
         return entry
-    if not library.runs(dtype_of(parameters[0].dtype)) or not all(map(_is_tracked, parameters)):
+    if type(weight) is not Parameter or not library.runs(dtype_of(weight.dtype)):
+        return None
+    # Before any value is read, so that a write in between shows at the next call.
+    stamp = front.take_stamp(parameters, statistics)
+    if stamp is None:
         return None
     with _lock, torch.inference_mode(False), torch.no_grad():
         return _derive(key, stamp, parameters, statistics, settings)
 
 
-def _is_tracked(tensor: Tensor | None) -> bool:
-    return tensor is None or (front.is_plain(tensor) and not tensor.is_inference())
-
-
-def _bytes_of(tensor: Tensor) -> tuple[torch.dtype, bytes]:
-    """Several times cheaper to compare than the tensor itself."""
-    if not front.is_plain(tensor) or not tensor.is_contiguous():
-        raise RuntimeError("expected a contiguous CPU tensor")
-    return tensor.dtype, string_at(compat.address(tensor), tensor.nbytes)
-
-
 def _derive(
-    key: tuple[int, Derivation],
-    stamp: list[Hashable],
+    key: _Key,
+    stamp: Stamp,
     parameters: Sequence[Tensor | None],
     statistics: Sequence[Tensor],
     settings: tuple[Hashable, ...],
@@ -126,13 +116,15 @@ def _derive(
 
     weight = PackedWeight(read_weight, meta_of(read_weight()), of_model=True)
     bias = derivation.bias(*sources()) if derivation.bias else None
-    entry = _entries[key] = Entry(weight, bias, stamp)
-    for tensor in parameters:
-        if tensor is not None:
-            storage = compat.storage_id(tensor)
-            if storage not in _keys_by_storage:
-                weakref.finalize(tensor.untyped_storage(), _storage_died, storage).atexit = False
-            _keys_by_storage.setdefault(storage, set()).add(key)
+    # A callback written in Python would swallow a KeyboardInterrupt that arrived while it ran.
+    # This one gets the dead reference as the default for `pop`.
+    drop = functools.partial(_entries.pop, key)
+    storages = {
+        compat.storage_id(tensor): weakref.ref(tensor.untyped_storage(), drop)
+        for tensor in parameters
+        if tensor is not None
+    }
+    entry = _entries[key] = Entry(weight, bias, stamp, settings, storages)
     return entry
 
 
@@ -152,22 +144,17 @@ def _weak_reader(tensor: Tensor | None) -> Callable[[], Tensor | None]:
     return read
 
 
-def _storage_died(storage: int) -> None:
-    with _lock:
-        for key in _keys_by_storage.pop(storage, ()):
-            _entries.pop(key, None)
-
-
-def _keys_of(tensors: Iterable[Tensor]) -> set[tuple[int, Derivation]]:
+def _derived_from(tensors: Iterable[Tensor]) -> dict[_Key, Entry]:
     plain = (tensor for tensor in tensors if type(tensor) in (Parameter, Tensor))
-    storages = [compat.storage_id(t) for t in plain if t.layout is torch.strided]
-    return set().union(*(_keys_by_storage.get(storage, ()) for storage in storages))
+    storages = {compat.storage_id(tensor) for tensor in plain if tensor.layout is torch.strided}
+    entries = _entries.copy().items()
+    return {key: entry for key, entry in entries if not storages.isdisjoint(entry.storages)}
 
 
 def forget(tensors: Iterable[Tensor]) -> None:
     """Drops everything that was derived from the memory of these tensors."""
     with _lock:
-        for key in _keys_of(tensors):
+        for key in _derived_from(tensors):
             _entries.pop(key, None)
 
 
@@ -175,14 +162,13 @@ def packed_bytes(tensors: Iterable[Tensor]) -> int:
     """The memory held in oneDNN's layouts for these tensors."""
     weights = list(tensors)
     owners = set(map(id, weights))
-    with _lock:
-        entries = [_entries.get(key) for key in _keys_of(weights) if key[0] in owners]
-    return sum(entry.weight.nbytes for entry in entries if entry)
+    entries = _derived_from(weights).items()
+    return sum(entry.weight.nbytes for (owner, _), entry in entries if owner in owners)
 
 
 @compat.hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    # Fused optimisers write without moving the version counter.
+    # Fused optimisers move no version counter, and may change too few elements for the sample.
     if _entries:
         forget(tensor for group in optimizer.param_groups for tensor in group["params"])
 

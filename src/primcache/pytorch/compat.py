@@ -129,6 +129,10 @@ def padding_amounts(convolution: Any) -> Sequence[int]:
     return convolution._reversed_padding_repeated_twice  # type: ignore[no-any-return]
 
 
+convolving_method: Callable[[nn.Module], object] = attrgetter("_conv_forward")
+"""What a convolution module's ``forward`` calls."""
+
+
 def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
     """What ``Module.to`` does, with any function."""
     converted: nn.Module = model._apply(convert)
@@ -157,6 +161,7 @@ PROBES = SimpleNamespace(
     tensor_type=Tensor,
     parameter_type=nn.Parameter,
     dtype_type=torch.dtype,
+    version=Tensor._version,
     watchers=(count_dispatch_modes, has_function_mode, is_jit_tracing),
     variables=(
         (vars(forward_ad), "_current_level", -1),

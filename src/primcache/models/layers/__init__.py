@@ -10,3 +10,6 @@ LAYERS: dict[object, Layer] = {layer.function: layer for kind in _KINDS for laye
 
 FORWARDS = {name: forward for layer in LAYERS.values() for name, forward in layer.modules.items()}
 """For each class that `optimize` takes, by its full name, what its ``forward`` becomes."""
+
+CHECKS = {name: layer.is_intact for layer in LAYERS.values() for name in layer.modules}
+"""For the same classes, any condition that a module must meet on each call."""

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from primcache.models import registry
 from primcache.models.graph import nodes
-from primcache.models.layers.layer import Call, Layer, reads_afresh
+from primcache.models.layers.layer import Call, Layer, method_defined_as, reads_afresh
 from primcache.models.registry import Derivation, Entry, Source
 from primcache.ops import fusion
 from primcache.ops.convolution import OPERATORS, attributes_of
@@ -104,6 +104,10 @@ def _forward(module: Any, input: Tensor) -> Tensor:
     return convolution(input, module.weight, module.bias, geometry)
 
 
+def _is_intact(module: Any) -> bool:
+    return method_defined_as(compat.convolving_method(module), module) in _CONV_FORWARDS
+
+
 def _lower(node: Node) -> None:
     if not nodes.calls(node, "conv1d", "conv2d", "conv3d"):
         return
@@ -114,4 +118,5 @@ def _lower(node: Node) -> None:
 
 
 _MODULES = {f"torch.nn.modules.conv.Conv{rank}d": _forward for rank in (1, 2, 3)}
-LAYERS = (Layer(convolution, _MODULES, _lower, _call, _source),)
+_CONV_FORWARDS = {f"{name}._conv_forward" for name in _MODULES}
+LAYERS = (Layer(convolution, _MODULES, _lower, _call, _source, _is_intact),)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled
@@ -29,6 +30,21 @@ class Layer(NamedTuple):
     """What it comes to in inference. Takes its registry entry, then the function's arguments."""
     source: Callable[..., Source] | None = None
     """What its weight is packed from. It only regroups the arguments, so it takes nodes too."""
+    is_intact: Callable[[Any], bool] | None = None
+    """Whether the attributes that a module's own ``forward`` calls are still the usual ones."""
+
+
+def defined_as(function: object) -> str | None:
+    """The full name under which a function was written. A wrapper can't borrow it."""
+    if type(function) is not FunctionType:
+        return None
+    return f"{function.__globals__.get('__name__')}.{function.__qualname__}"
+
+
+def method_defined_as(method: object, owner: object) -> str | None:
+    """`defined_as`, for a method that is bound to `owner`."""
+    is_bound = type(method) is MethodType and method.__self__ is owner
+    return defined_as(getattr(method, "__func__", None)) if is_bound else None
 
 
 def reads_afresh(*tensors: object) -> bool:

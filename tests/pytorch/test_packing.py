@@ -52,8 +52,8 @@ def test_a_stored_pickle_of_format_1_opens():
 
 
 def test_an_unknown_format_is_refused():
-    restore, (version, values) = primcache.pack(torch.ones(2, 2)).__reduce__()
-    with pytest.raises(ValueError, match=f"format {version}, got format 99"):
+    restore, (_, values) = primcache.pack(torch.ones(2, 2)).__reduce__()
+    with pytest.raises(ValueError, match="format 1 or 2, got format 99"):
         restore(99, values)
 
 

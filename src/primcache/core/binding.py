@@ -160,5 +160,5 @@ def _describe(operand: Operand) -> calls.Operand:
     has_gaps = bool(meta.numel) and not meta.is_dense_in(order)
     plain = calls.Operand("tensor", meta.dtype.name, meta.shape, meta.strides, order, has_gaps)
     if isinstance(operand, Packed):
-        return plain._replace(form="packed", of_model=operand.of_model)
+        return plain._replace(form="packed", dtype=operand.stored.name, of_model=operand.of_model)
     return plain

@@ -106,7 +106,7 @@ class PlanCache:
             # oneDNN chose a kernel that it can't build. The next binding will hear so at once.
             self.forget_signatures()
             raise
-        if binding.solution.is_sizeless:
+        if not binding.solution.steps.primitives:  # our own kernels need no building
             return Supply(plan, _MISS)
         built = Supply(plan, _MISS, time.perf_counter() - start, binding.choosing_seconds)
         binding.choosing_seconds = 0.0

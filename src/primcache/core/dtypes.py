@@ -19,6 +19,8 @@ class DType(NamedTuple):
 
 FLOAT32, BFLOAT16, FLOAT16 = DType("float32", 4), DType("bfloat16", 2), DType("float16", 2)
 BOOL, UINT8 = DType("bool", 1), DType("uint8", 1)
+INT8, INT32 = DType("int8", 1), DType("int32", 4)
+HALVES = (BFLOAT16, FLOAT16)
 FLOATS = (FLOAT32, BFLOAT16, FLOAT16)
 """The types that plans compute with."""
 

@@ -12,20 +12,17 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 import primcache._native as _native
-from primcache.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
+from primcache.core.dtypes import BOOL, FLOAT32, FLOATS, INT8, INT32, UINT8, DType
 from primcache.core.errors import Unsupported
 from primcache.core.layout import Meta
-from primcache.core.steps import RESULT, Algorithm, Primitive, Steps, Typed, WeightFormat
+from primcache.core.steps import RESULT, Algorithm, Finish, Matrix, Primitive, Steps, Typed
 
 ffi, lib = _native.ffi, _native.lib
 EXTENSION_PATH: str = _native.__file__
 PROCESSOR_ISA: int = lib.pc_processor_isa()
 
 _DTYPES = {
-    FLOAT32: lib.PC_FLOAT32,
-    BFLOAT16: lib.PC_BFLOAT16,
-    FLOAT16: lib.PC_FLOAT16,
-    BOOL: lib.PC_BOOL,
+    dtype: getattr(lib, f"PC_{dtype.name.upper()}") for dtype in (*FLOATS, BOOL, INT8, UINT8, INT32)
 }
 
 building: threading.RLock = threading.RLock()
@@ -152,14 +149,15 @@ def implementation(primitive: Primitive) -> str:
         return ""
 
 
-def format_bytes(format: WeightFormat) -> int:
-    return choose(format.chosen_for).weights_bytes if format.chosen_for else format.values.span
+def matrix_bytes(matrix: Matrix) -> tuple[int, int]:
+    """Where its tail starts, and where it ends."""
+    struct = ffi.new("pc_matrix *", _field(matrix))
+    return lib.pc_matrix_tail(struct), lib.pc_matrix_bytes(struct)
 
 
-def is_same_format(first: WeightFormat, second: WeightFormat) -> bool:
-    if first.chosen_for and second.chosen_for:
-        return choose(first.chosen_for).has_layout_of(choose(second.chosen_for))
-    return (first.values, first.chosen_for) == (second.values, second.chosen_for)
+def rotated_size(inner: int) -> int:
+    """The inner size of an int8 product, with the padding that its rotation needs."""
+    return int(lib.pc_rotated_size(inner))
 
 
 class Plan:
@@ -218,8 +216,7 @@ def _primitive_struct(primitive: Primitive, layout: Kernel | None = None) -> Any
 _CONVERSIONS: dict[type, Any] = {
     str: str.encode,
     DType: _DTYPES.__getitem__,
-    Typed: lambda operand: (operand.slot, _DTYPES[operand.dtype]),
     Meta: lambda meta: (_DTYPES[meta.dtype], len(meta.shape), meta.shape, meta.strides),
-    Algorithm: lambda algorithm: (algorithm.name.encode(), *algorithm[1:]),
+    **dict.fromkeys((Algorithm, Finish, Matrix, Typed), lambda record: [*map(_field, record)]),
     Primitive: _primitive_struct,
 }

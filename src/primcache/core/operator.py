@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from primcache.core.dtypes import DType
+from primcache.core.formats import WeightFormat
 from primcache.core.layout import Dims, Meta
-from primcache.core.steps import Steps, WeightFormat
+from primcache.core.steps import Steps
 
 
 class Number(NamedTuple):
@@ -21,6 +23,8 @@ class Packed(NamedTuple):
 
     values: Meta
     finite: bool
+    stored: DType
+    """The values' own dtype, unless a lower precision was asked for."""
     of_model: bool = False
     """Whether it is a model's, whose layers are not held to the operators' own bounds."""
 

@@ -34,13 +34,17 @@ class Algorithm(NamedTuple):
     beta: float = 0.0
 
 
+LAID_OUT = Meta((), (), FLOAT32)
+
+
 class Primitive(NamedTuple):
     """Everything that determines one of oneDNN's kernels."""
 
     kind: Kind
     threads: int
     source: Meta
-    result: Meta | None
+    result: Meta
+    """A reorder has `layout_of` in the place of either that is `LAID_OUT`."""
     weights: Meta | None = None
     bias: Meta | None = None
     residual: Meta | None = None
@@ -55,25 +59,6 @@ class Primitive(NamedTuple):
     choose_layout: bool = False
     layout_of: Primitive | None = None
     skip: int = 0
-
-
-class WeightFormat(NamedTuple):
-    """How a packed weight lies in memory."""
-
-    values: Meta
-    """In the shape that its kernel gives it. The strides hold unless oneDNN chooses."""
-    threads: int
-    chosen_for: Primitive | None = None
-    """The primitive for which oneDNN chooses a blocked layout."""
-
-    @classmethod
-    def chosen(cls, primitive: Primitive) -> WeightFormat:
-        assert primitive.weights is not None
-        return cls(primitive.weights, primitive.threads, primitive._replace(choose_layout=True))
-
-    def reorder_from(self, source: Meta) -> Primitive:
-        result = None if self.chosen_for else self.values
-        return Primitive("reorder", self.threads, source, result, layout_of=self.chosen_for)
 
 
 class Place(NamedTuple):
@@ -185,7 +170,79 @@ class Winograd(NamedTuple):
     residual: Place
 
 
-Step = Onednn | CheckMoments | Copy | Fill | Mask | Softmax | Pointwise | Stream | Winograd
+class Convert(NamedTuple):
+    isa: int
+    threads: int
+    source: Place
+    source_dtype: DType
+    result: Place
+    result_dtype: DType
+    count: int  # type: ignore[assignment]  # no step is searched as a tuple
+
+
+class Matrix(NamedTuple):
+    """A packed weight of our own products."""
+
+    dtype: DType
+    columns: int
+    inner: int
+    is_plain: bool = False
+
+
+class Pack(NamedTuple):
+    isa: int
+    threads: int
+    matrix: Matrix
+    packed: Place
+    plain: Place
+    layout: Meta
+    unpacks: bool
+
+
+class Finish(NamedTuple):
+    dtype: DType
+    result: Place
+    bias: Place
+    residual: Place
+    function: str
+    parameters: tuple[float, ...]
+
+
+class Product(NamedTuple):
+    isa: int
+    threads: int
+    rows: int
+    matrix: Matrix
+    source: Place
+    weights: Place
+    finish: Finish
+
+
+class Quantize(NamedTuple):
+    isa: int
+    threads: int
+    rows: int
+    inner: int
+    dtype: DType
+    source: Place
+    values: Place
+    scales: Place
+
+
+class Rescale(NamedTuple):
+    isa: int
+    threads: int
+    rows: int
+    matrix: Matrix
+    sums: Place
+    scales: Place
+    tail: Place
+    finish: Finish
+
+
+_Move = Copy | Fill | Mask | Convert | Pack
+_Kernel = Softmax | Pointwise | Stream | Winograd | Product | Quantize | Rescale
+Step = Onednn | CheckMoments | _Move | _Kernel
 
 
 class Guard(NamedTuple):

@@ -23,6 +23,7 @@ from primcache.core.steps import (
     Steps,
 )
 from primcache.kernels import processor
+from primcache.kernels.widening import widened
 
 _LENGTHS = range(2, 513)
 """Of queries and keys. torch's kernel wins on a single query, and never holds all the scores."""
@@ -152,4 +153,9 @@ def _by_onednn(problem: Attention) -> Solution:
     return Solution(steps, stages)
 
 
-CANDIDATES = (Candidate("torch", None, _torch_wins), Candidate("onednn", _by_onednn))
+_IN_FLOAT32 = Candidate("onednn", _by_onednn, lambda problem: problem.result.dtype == FLOAT32)
+CANDIDATES = (
+    Candidate("torch", None, _torch_wins),
+    widened(_IN_FLOAT32, dtype_of=lambda problem, slot: problem[slot].dtype),
+    _IN_FLOAT32,
+)

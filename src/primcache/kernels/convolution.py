@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from primcache.core.dtypes import DType
+from primcache.core.formats import WeightFormat
 from primcache.core.layout import Dims, Meta, channels_last_order, coalesce
 from primcache.core.operator import Packed, Solution, Stage
-from primcache.core.steps import RESULT, Copy, Grid, Onednn, Place, Primitive, Steps, WeightFormat
+from primcache.core.steps import RESULT, Copy, Grid, Onednn, Place, Primitive, Steps
 from primcache.kernels import processor, quirks
 from primcache.kernels.epilogue import Epilogue
 from primcache.kernels.row_product import RowProduct, WeightForm
@@ -101,6 +102,10 @@ class Convolution(NamedTuple):
     @property
     def family(self) -> object:
         return self.filter.weight_shape, isinstance(self.weight, Packed)
+
+    @property
+    def has_one_dtype(self) -> bool:
+        return not isinstance(self.weight, Packed) or self.weight.stored == self.filter.dtype
 
     def primitive(self) -> Primitive:
         return self.filter.primitive(self.shape, self.epilogue, self.threads)

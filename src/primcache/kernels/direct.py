@@ -6,9 +6,10 @@ import functools
 
 from primcache.core import native
 from primcache.core.errors import Unsupported
+from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta, channels_last_order
 from primcache.core.operator import Candidate, Packed, Solution, stage_unless_matching
-from primcache.core.steps import Algorithm, Onednn, Place, Steps, WeightFormat
+from primcache.core.steps import Algorithm, Onednn, Place, Steps
 from primcache.kernels import quirks
 from primcache.kernels.convolution import Convolution, Filter
 from primcache.kernels.epilogue import Epilogue
@@ -42,7 +43,7 @@ def _steady_format(filter: Filter, threads: int) -> WeightFormat | None:
             WeightFormat.chosen(probe._replace(threads=threads, skip=skip)) for probe in probes
         )
         try:
-            if all(native.is_same_format(first, other) for other in others):
+            if all(first.is_like(other) for other in others):
                 return first
         except Unsupported:
             break
@@ -71,7 +72,7 @@ def _directly(problem: Convolution) -> Solution:
             steps.guard(weights, plain, quirks.FINITE)
         wanted = format or WeightFormat.chosen(convolution)
         if not format:
-            arranged = steps.scratch(native.format_bytes(wanted))
+            arranged = steps.scratch(wanted.nbytes)
             steps.add(Onednn(wanted.reorder_from(plain), weights, arranged))
             weights = arranged
         problem.epilogue.watch(steps)
@@ -85,5 +86,7 @@ def _directly(problem: Convolution) -> Solution:
     return problem.solution(add_steps, stage, format)
 
 
-AS_PRODUCT = Candidate("onednn", _as_product, lambda problem: problem.filter.is_pointwise)
-DIRECT = Candidate("onednn", _directly, lambda problem: not problem.filter.is_pointwise)
+AS_PRODUCT = Candidate(
+    "onednn", _as_product, lambda it: it.has_one_dtype and it.filter.is_pointwise
+)
+DIRECT = Candidate("onednn", _directly, lambda it: it.has_one_dtype and not it.filter.is_pointwise)

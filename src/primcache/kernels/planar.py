@@ -7,9 +7,10 @@ channels-last image does, so the public convolutions, which keep one for all inp
 from __future__ import annotations
 
 from primcache.core.dtypes import FLOAT32
+from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Packed, Solution
-from primcache.core.steps import RESULT, Onednn, Primitive, Steps, WeightFormat
+from primcache.core.steps import RESULT, Onednn, Primitive, Steps
 from primcache.kernels import processor
 from primcache.kernels.convolution import Convolution
 from primcache.kernels.epilogue import Epilogue
@@ -24,7 +25,7 @@ def _suits(problem: Convolution) -> bool:
         problem.filter.is_pointwise
         and isinstance(problem.weight, Packed)
         and problem.weight.of_model
-        and problem.filter.dtype == FLOAT32
+        and problem.filter.dtype == problem.weight.stored == FLOAT32
         and problem.epilogue == Epilogue()
         and not (problem.reads.is_dense_in((0, 2, 1)) or problem.writes.is_dense_in((0, 2, 1)))
     )

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from primcache.core.dtypes import DType
+from primcache.core.errors import require
 from primcache.core.layout import Meta
-from primcache.core.operator import Candidate, Solution, Stage, stage_unless_matching
+from primcache.core.operator import Candidate, Packed, Solution, Stage, stage_unless_matching
 from primcache.core.steps import RESULT, Onednn, Place, Primitive, Steps
 from primcache.kernels import processor, quirks
+from primcache.kernels.pointwise import Function
 from primcache.kernels.row_product import RowProduct, WeightForm
 
 
@@ -19,7 +22,20 @@ class Rows(NamedTuple):
     stages: tuple[Stage | None, ...]
     """Of every operand but the source."""
     family: Hashable = None
-    of_model: bool = False
+    weight: Packed | None = None
+    activation: Function = Function("")
+
+    @property
+    def threads(self) -> int:
+        return self.product.threads
+
+    @property
+    def of_model(self) -> bool:
+        return self.weight is not None and self.weight.of_model
+
+    @property
+    def stored(self) -> DType:
+        return self.weight.stored if self.weight else self.result.dtype
 
     def stages_with(self, source: Stage | None) -> tuple[Stage | None, ...]:
         slot = self.product.slots[0]
@@ -55,6 +71,9 @@ def weight_form(matrix: Meta) -> tuple[WeightForm, Stage | None]:
 
 
 def _rows_by_onednn(problem: Rows) -> Solution:
+    require(
+        problem.stored == problem.result.dtype, f"oneDNN alone has no {problem.stored} product here"
+    )
     source, stage, format = problem.source, problem.source_stage, problem.product.format()
     as_it_lies = None
     if stage and len(source.shape) == 2 and source.is_dense_in((1, 0)) and not format:

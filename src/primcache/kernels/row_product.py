@@ -11,8 +11,9 @@ from typing import Literal, NamedTuple
 
 from primcache.core import native
 from primcache.core.dtypes import DType
+from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
-from primcache.core.steps import RUN_TIME, Copy, Fill, Onednn, Place, Primitive, Steps, WeightFormat
+from primcache.core.steps import RUN_TIME, Copy, Fill, Onednn, Place, Primitive, Steps
 from primcache.kernels import processor
 from primcache.kernels.epilogue import Epilogue
 
@@ -44,10 +45,12 @@ def tiles(rows: int, whole: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
 
 
 @functools.lru_cache(1024)
-def _packed_format(inner: int, columns: int, dtype: DType, threads: int) -> WeightFormat:
-    """Every row count shares it."""
-    source, result = (Meta.dense((_LAYOUT_ROWS, size), dtype) for size in (inner, columns))
-    weights = Meta.dense((columns, inner), dtype)
+def _packed_format(
+    inner: int, columns: int, dtypes: tuple[DType, ...], threads: int
+) -> WeightFormat:
+    """Every row count shares it. `dtypes` are the source's, the weights' and the result's."""
+    shapes = (_LAYOUT_ROWS, inner), (columns, inner), (_LAYOUT_ROWS, columns)
+    source, weights, result = map(Meta.dense, shapes, dtypes)
     return WeightFormat.chosen(Primitive("inner_product", threads, source, result, weights))
 
 
@@ -63,11 +66,17 @@ class RowProduct(NamedTuple):
     method: Literal["tiles", "exact tiles", "run-time rows", "one kernel"] = "tiles"
     slots: tuple[int, int, int, int] = (0, 1, 2, 3)
     """Which operands are the source, the weights, the bias and the residual."""
+    factors: tuple[DType, DType] | None = None
+    """Of the source and packed weights, where they are not `dtype` as everything else is."""
+
+    @property
+    def _dtypes(self) -> tuple[DType, DType, DType]:
+        return *(self.factors or (self.dtype, self.dtype)), self.dtype
 
     def format(self) -> WeightFormat | None:
         if self.weights != "packed":
             return None
-        return _packed_format(self.inner, self.columns, self.dtype, self.threads)
+        return _packed_format(self.inner, self.columns, self._dtypes, self.threads)
 
     def shape_free(self) -> RowProduct | None:
         """This product by its fastest shape-free method; None if its source must be by row."""
@@ -91,13 +100,17 @@ class RowProduct(NamedTuple):
         return self
 
     def _primitive(self, rows: int) -> Primitive:
-        dtype, columns, epilogue = self.dtype, self.columns, self.epilogue
+        (of_source, of_weights, dtype), columns, epilogue = (
+            self._dtypes,
+            self.columns,
+            self.epilogue,
+        )
         # A source by column is a weight's gradient, where it is the inner size that keeps changing.
         inner = RUN_TIME if self.source_by_column and rows == RUN_TIME else self.inner
-        source = Meta((rows, inner), (1, rows) if self.source_by_column else (inner, 1), dtype)
+        source = Meta((rows, inner), (1, rows) if self.source_by_column else (inner, 1), of_source)
         result = Meta((rows, columns), (columns, 1), dtype)
         if self.weights == "packed":
-            weights, bias = Meta.dense((columns, inner), dtype), Meta.dense((columns,), dtype)
+            weights, bias = Meta.dense((columns, inner), of_weights), Meta.dense((columns,), dtype)
         else:
             strides = (1, inner) if self.weights == "by column" else (columns, 1)
             weights, bias = Meta((inner, columns), strides, dtype), Meta.dense((1, columns), dtype)
@@ -118,7 +131,7 @@ class RowProduct(NamedTuple):
 
     def add_steps(self, steps: Steps, source: Place, result: Place, residual: Place) -> None:
         # The size serves only to realign an operand, which a packed one never needs.
-        weights = steps.slot(self.slots[1], Meta.dense((self.inner, self.columns), self.dtype))
+        weights = steps.slot(self.slots[1], Meta.dense((self.inner, self.columns), self._dtypes[1]))
         row = Meta.dense((self.columns,), self.dtype)
         bias = steps.slot(self.slots[2], row if self.epilogue.has_bias else None)
         self.epilogue.watch(steps)
@@ -132,7 +145,7 @@ class RowProduct(NamedTuple):
                 )
             return
 
-        source_row, result_row = self.inner * self.dtype.itemsize, row.span
+        source_row, result_row = self.inner * self._dtypes[0].itemsize, row.span
 
         def padded(place: Place, row_bytes: int, rows: int, size: int) -> Place:
             copy = steps.scratch(size * row_bytes)

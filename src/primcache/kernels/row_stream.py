@@ -7,6 +7,7 @@ it more slowly than MKL's for Intel's processors, which eager uses there.
 from __future__ import annotations
 
 from primcache.core import native
+from primcache.core.dtypes import FLOAT32
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution
 from primcache.core.steps import RESULT, Steps, Stream
@@ -24,7 +25,8 @@ def _blocks(problem: Rows) -> Meta | None:
     """The packed weight as the loop reads it, if it takes this product."""
     product = problem.product
     is_large_row = product.rows == 1 and product.inner * product.columns >= _LEAST_WEIGHTS
-    format = product.format() if problem.of_model and is_large_row else None
+    is_plain = problem.stored == product.dtype == FLOAT32
+    format = product.format() if problem.of_model and is_large_row and is_plain else None
     blocks = format and format.chosen_for and native.choose(format.chosen_for).column_blocks()
     # With a block for only some of the threads, oneDNN is better: it splits the sums too.
     suits = blocks and blocks.shape[-1] in _WIDTHS and blocks.shape[0] >= product.threads

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from primcache.core import library, native
 from primcache.core.dtypes import FLOAT32
+from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Packed, Solution
-from primcache.core.steps import Algorithm, Place, Primitive, Steps, WeightFormat, Winograd
+from primcache.core.steps import Algorithm, Place, Primitive, Steps, Winograd
 from primcache.kernels import processor
 from primcache.kernels.convolution import Convolution
 
@@ -37,7 +38,7 @@ def _is_faster(problem: Convolution) -> object:
         and (window, filter.strides, filter.dilations, filter.groups) == ([3, 3], (1, 1), (1, 1), 1)
         and channels in _CHANNELS
         and outputs in _OUTPUTS
-        and filter.dtype == FLOAT32
+        and filter.dtype == weight.stored == FLOAT32
         and problem.epilogue.activation in (Algorithm(), Algorithm("eltwise_relu"))
         and library.has_avx2()
         and native.implementation(_product(_CHUNK_STEP, channels))
@@ -46,7 +47,6 @@ def _is_faster(problem: Convolution) -> object:
 
 def _chunk(convolution: Primitive) -> int:
     """How many tiles a thread takes at once, such that all threads get equal work."""
-    assert convolution.result is not None
     batch, outputs, height, width = convolution.result.shape
     tiles = batch * -(-height // 2) * -(-width // 2)
     blocks = outputs // _BLOCK

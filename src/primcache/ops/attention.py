@@ -6,8 +6,8 @@ import math
 
 import torch.nn.functional as F
 
-from primcache.core.dtypes import BOOL, FLOAT32
-from primcache.core.errors import Unsupported, require
+from primcache.core.dtypes import BOOL
+from primcache.core.errors import require
 from primcache.core.layout import Meta, broadcast_shape
 from primcache.core.operator import Operand, Operator
 from primcache.kernels.attention import CANDIDATES, Attention
@@ -17,8 +17,7 @@ from primcache.ops import arguments, fusion
 def _problem(
     threads: int, query: Operand, key: Operand, value: Operand, mask: Operand, scale: float | None
 ) -> Attention:
-    if fusion.require_one_dtype(query, key, value) != FLOAT32:
-        raise Unsupported("dtype", "attention runs in float32 alone")
+    dtype = fusion.require_one_dtype(query, key, value)
     query, key, value = map(arguments.tensor, (query, key, value))
     require(len(query.shape) == len(key.shape) == 4, "an operand has another rank than 4")
     (batch, heads, queries, width), keys = query.shape, key.shape[2]
@@ -31,7 +30,7 @@ def _problem(
         scores = batch, heads, queries, keys
         fits = len(mask.shape) in (2, 4) and broadcast_shape(mask.shape, scores) == scores
         require(fits, "the mask doesn't fit the scores")
-        require(mask.dtype in (BOOL, FLOAT32), "the mask has another dtype")
+        require(mask.dtype in (BOOL, dtype), "the mask has another dtype")
     # A query whose rows overlap may not have its features last in its own order.
     order = (*(dim for dim in query.order if dim != 3), 3)
     result = Meta.dense(query.shape, query.dtype, order)

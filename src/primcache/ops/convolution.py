@@ -26,12 +26,15 @@ from primcache.core.operator import (
 from primcache.kernels.convolution import Convolution, Filter
 from primcache.kernels.direct import AS_PRODUCT, DIRECT
 from primcache.kernels.planar import PLANAR
+from primcache.kernels.widening import widened
 from primcache.kernels.winograd import WINOGRAD
 from primcache.ops import arguments, fusion
 from primcache.ops.arguments import integer, integers
 from primcache.pytorch import compat
 from primcache.pytorch.packing import PackedWeight
 from primcache.pytorch.tensors import dtype_of, empty
+
+_CANDIDATES = WINOGRAD, PLANAR, AS_PRODUCT, DIRECT
 
 
 def _each(rank: int, values: Sequence[int]) -> Dims:
@@ -209,7 +212,7 @@ def _operator(rank: int) -> Operator:
         },
         reference=reference,
         problem=partial(_problem, rank),
-        candidates=(WINOGRAD, PLANAR, AS_PRODUCT, DIRECT),
+        candidates=(widened(*_CANDIDATES), *_CANDIDATES),
         gradient=Gradient(backward, reads=((0, 1),) * 3),
         reads_flags=True,
     )

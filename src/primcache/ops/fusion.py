@@ -14,6 +14,7 @@ from primcache.core.layout import Meta, broadcast_shape
 from primcache.core.operator import Operand, Operator, Saved, Stage, stage_unless_matching
 from primcache.kernels import eltwise
 from primcache.kernels.epilogue import Epilogue
+from primcache.kernels.pointwise import Function
 from primcache.ops import activations, arguments
 from primcache.ops.unary import FUNCTIONS
 from primcache.pytorch import destination
@@ -36,12 +37,18 @@ ACTIVATIONS: dict[str, tuple[Operator, tuple[Any, ...]]] = {
 """For each value of ``activation=``, the operator and its parameters."""
 
 
+def function_of(activation: str | None) -> Function:
+    if activation is None:
+        return Function("")
+    op, parameters = ACTIVATIONS[activation]
+    return FUNCTIONS[op.name](*parameters)
+
+
 def epilogue(bias: Operand, residual: Operand, activation: str | None) -> Epilogue:
     plain = Epilogue(has_bias=bias is not None, has_residual=residual is not None)
     if activation is None:
         return plain
-    op, parameters = ACTIVATIONS[activation]
-    return plain._replace(activation=eltwise.algorithm_of(FUNCTIONS[op.name](*parameters)))
+    return plain._replace(activation=eltwise.algorithm_of(function_of(activation)))
 
 
 def require_one_dtype(*operands: Operand) -> DType:
@@ -123,6 +130,10 @@ def call_fused(
             with torch.autocast("cpu", enabled=False):  # as in eager, it leaves out= alone
                 return call_fused(op, operands, attributes, activation, residual, out)
         operands = autocast(operands)
+    weight = operands[1]
+    if type(weight) is PackedWeight and weight.precision and needs_gradient((*operands, residual)):
+        # A view, which a traced graph can't take for the packed weight.
+        operands = operands[0], weight._read().detach(), *operands[2:]
     fuses = True
     if activation is not None:
         if not isinstance(activation, str) or activation not in ACTIVATIONS:

@@ -15,6 +15,7 @@ from primcache.core.errors import Unsupported, require
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Gradient, Operand, Operator, Saved
 from primcache.kernels.normalization import CANDIDATES, LayerNorm
+from primcache.kernels.widening import widened
 from primcache.ops import arguments
 from primcache.ops.arguments import integers
 from primcache.pytorch.dispatch import call
@@ -56,7 +57,7 @@ LAYER_NORM = Operator(
     attributes={"normalized_shape": "SymInt[]", "eps": "float"},
     reference=lambda input, weight, bias, shape, eps: F.layer_norm(input, shape, weight, bias, eps),
     problem=_problem,
-    candidates=CANDIDATES,
+    candidates=(widened(*CANDIDATES, dtype_of=lambda it, slot: it[slot].dtype), *CANDIDATES),
     gradient=Gradient(_backward, reads=((0, 1, 2),) * 3),
 )
 OPERATORS = (LAYER_NORM,)

@@ -21,10 +21,12 @@ from primcache.core.operator import (
     Stage,
     stage_unless_matching,
 )
+from primcache.kernels import narrow_product
 from primcache.kernels.epilogue import Epilogue
 from primcache.kernels.products import ROWS, STACKS, Rows, Stacks, weight_form
 from primcache.kernels.row_product import RowProduct, WeightForm
 from primcache.kernels.row_stream import STREAM
+from primcache.kernels.widening import widened
 from primcache.ops import arguments, fusion
 from primcache.pytorch.compat import is_any_autocast_enabled
 from primcache.pytorch.dispatch import call
@@ -64,8 +66,9 @@ def _linear_problem(
     product = RowProduct(
         math.prod(source.shape[:-1]), inner, columns, dtype, threads, form, epilogue
     )
-    of_model = isinstance(weight, Packed) and weight.of_model
-    return Rows(product, source, result, stages, (matrix.shape, form), of_model)
+    packed = weight if isinstance(weight, Packed) else None
+    family = matrix.shape, form, packed and packed.stored
+    return Rows(product, source, result, stages, family, packed, fusion.function_of(activation))
 
 
 def _addmm_problem(
@@ -198,7 +201,7 @@ MATMUL = Operator(
     attributes={},
     reference=torch.matmul,
     problem=_matmul_problem,
-    candidates=(ROWS, STACKS),
+    candidates=(widened(ROWS, STACKS), ROWS, STACKS),
     gradient=_EACH_READS_THE_OTHER,
     casts_result=False,
 )
@@ -209,7 +212,7 @@ BMM = Operator(
     attributes={},
     reference=torch.bmm,
     problem=_bmm_problem,
-    candidates=(STACKS,),
+    candidates=(widened(STACKS), STACKS),
     gradient=_EACH_READS_THE_OTHER,
     casts_result=False,
 )
@@ -222,7 +225,7 @@ ADDMM = Operator(
         input, mat1, mat2, beta=beta, alpha=alpha
     ),
     problem=_addmm_problem,
-    candidates=(ROWS,),
+    candidates=(widened(ROWS), ROWS),
     gradient=Gradient(_addmm_backward, reads=((), (2,), (1,))),
     casts_result=False,
 )
@@ -233,7 +236,7 @@ LINEAR = Operator(
     attributes={"activation": "str?"},
     reference=_linear_reference,
     problem=_linear_problem,
-    candidates=(STREAM, ROWS),
+    candidates=(STREAM, *narrow_product.CANDIDATES, widened(ROWS), ROWS),
     gradient=Gradient(_linear_backward, reads=((1,), (0,))),
     casts_result=False,
 )

@@ -4,38 +4,65 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from primcache.core import native
-from primcache.core.dtypes import FLOATS
+from primcache.core.dtypes import BFLOAT16, FLOATS, INT8
+from primcache.core.formats import WeightFormat
 from primcache.core.front import front
 from primcache.core.layout import Meta
 from primcache.core.operator import Number, Operand, Packed
-from primcache.core.steps import RESULT, Onednn, Steps, WeightFormat
+from primcache.core.steps import Matrix
 from primcache.pytorch import compat, huge_pages
-from primcache.pytorch.tensors import dtype_of, meta_of, torch_dtype
+from primcache.pytorch.tensors import dtype_of, empty, meta_of, torch_dtype
 
-_FORMAT_VERSION = 1
+Precision = Literal["bfloat16", "int8"]
 
-_snapshots: weakref.WeakValueDictionary[int, PackedWeight] = weakref.WeakValueDictionary()
+_FORMAT_VERSIONS = (1, 2)
+"""The second has a precision too."""
+
+_UNUSED = 0
+"""In place of a thread count, for a format that no call has asked for yet."""
+
+_snapshots: dict[int, weakref.ref[PackedWeight]] = {}
+
+
+def check_precision(precision: object) -> None:
+    if precision is not None and not (
+        isinstance(precision, str) and precision in get_args(Precision)
+    ):
+        raise ValueError(f"precision must be None, 'bfloat16' or 'int8', got {precision!r}")
 
 
 class PackedWeight:
     """A snapshot of a weight for `linear` or a convolution. Make one with `pack`.
 
-    It takes oneDNN's layout at its first use, carries no gradient, and pickles as plain values.
+    It takes its kernel's format at its first use, carries no gradient, and pickles as plain values.
     """
 
-    def __init__(self, read: Callable[[], Tensor], meta: Meta, of_model: bool = False) -> None:
-        self._read = read
+    def __init__(
+        self,
+        read: Callable[[], Tensor],
+        meta: Meta,
+        of_model: bool = False,
+        precision: Precision | None = None,
+    ) -> None:
+        is_convolution = len(meta.shape) > 2
+        self._read = self._read_source = read
+        """What is packed is what is read, except in a cast that shares the original's buffers."""
         self._meta = meta
+        self._precision = None if precision == "int8" and is_convolution else precision
+        stored = {"bfloat16": BFLOAT16, "int8": INT8, None: meta.dtype}[self._precision]
         # A convolution skips its padding, where torch would multiply it by these values.
-        self._operand = Packed(meta, len(meta.shape) < 3 or _is_finite(read()), of_model)
+        is_finite = not is_convolution or _is_finite(read(), torch_dtype(stored))
+        self._operand = Packed(meta, is_finite, stored, of_model)
         self._layouts: dict[int, tuple[WeightFormat, Tensor]] = {}
         self._casts: dict[torch.dtype, PackedWeight] = {}
+        self._is_frozen = False
 
     @property
     def shape(self) -> torch.Size:
@@ -43,33 +70,61 @@ class PackedWeight:
 
     @property
     def dtype(self) -> torch.dtype:
+        """Of the weight that was packed, and so of the inputs that it takes."""
         return torch_dtype(self._meta.dtype)
 
     @property
+    def precision(self) -> Precision | None:
+        """How its products are stored and computed; None for its own dtype."""
+        return self._precision
+
+    @property
     def nbytes(self) -> int:
-        """The bytes held in oneDNN's layouts; 0 before the first use."""
-        buffers = {id(buffer): buffer for _, buffer in list(self._layouts.values())}
-        casts = sum(cast.nbytes for cast in list(self._casts.values()))
-        return casts + sum(buffer.nbytes for buffer in buffers.values())
+        """The bytes held in kernels' formats; 0 before the first use."""
+        weights = self, *list(self._casts.values())
+        buffers = {id(data): data for each in weights for _, data in list(each._layouts.values())}
+        return sum(buffer.nbytes for buffer in buffers.values())
 
     def unpack(self) -> Tensor:
-        """A new plain tensor with the snapshot's values."""
-        return self._read().clone()
+        """A new plain tensor with the values that it computes with."""
+        values = self._rounded()
+        return values if self._precision or self._is_frozen else values.clone()
 
     def __repr__(self) -> str:
-        return f"PackedWeight(shape={self._meta.shape}, dtype={self.dtype})"
+        precision = f", precision={self._precision!r}" if self._precision else ""
+        return f"PackedWeight(shape={self._meta.shape}, dtype={self.dtype}{precision})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (_FORMAT_VERSION, self._read())
+        if self._precision is None:
+            return _unpickle, (1, self._read())
+        return _unpickle, (2, self._read(), self._precision)
+
+    def _rounded(self) -> Tensor:
+        """`unpack`, with no copy where none is needed."""
+        if self._precision is None or self._is_frozen:
+            return self._read()
+        if self._precision == "bfloat16" or not self._meta.numel:
+            return self._read().to(torch.bfloat16, copy=True).to(self.dtype)
+        held = next(iter(list(self._layouts.values())), None)
+        if held is None:
+            format = WeightFormat.of_matrix(
+                Matrix(INT8, self.shape[0], self.shape[1]), torch.get_num_threads()
+            )
+            held = format, _packed(self._read_source(), format)
+        return _unpacked(*held, self._meta)
 
     def _cast(self, dtype: torch.dtype) -> PackedWeight:
         if dtype == self.dtype:
             return self
         if dtype not in self._casts:
-            read = self._read
-            self._casts[dtype] = PackedWeight(
-                lambda: read().to(dtype), self._meta._replace(dtype=dtype_of(dtype))
+            read, meta = self._read, self._meta._replace(dtype=dtype_of(dtype))
+            cast = PackedWeight(
+                lambda: read().to(dtype), meta, self._operand.of_model, self._precision
             )
+            if self._precision == "int8":
+                cast._layouts, cast._read_source = self._layouts, self._read_source
+                cast._is_frozen = self._is_frozen
+            self._casts[dtype] = cast
         return self._casts[dtype]
 
     def _buffer(self, format: WeightFormat) -> Tensor:
@@ -78,40 +133,67 @@ class PackedWeight:
         if held is not None and held[0] is format:
             return held[1]
         with native.building:
-            layouts = self._layouts.values()
-            alike = (data for other, data in layouts if native.is_same_format(format, other))
+            alike = (data for other, data in self._layouts.values() if format.is_like(other))
             buffer = next(alike, None)
             if buffer is None:
-                self._layouts.pop(format.threads, None)
-                buffer = _reorder(self._read(), format)
+                if not self._is_frozen:
+                    self._layouts.pop(format.threads, None)
+                buffer = _packed(self._read_source(), format)
             self._layouts[format.threads] = format, buffer
+            self._layouts.pop(_UNUSED, None)
         return buffer
 
+    def _freeze(self, format: WeightFormat, buffer: Tensor | None = None) -> None:
+        """Lets go of the plain values, after packing them unless `buffer` has that done already."""
+        buffer = _packed(self._read(), format) if buffer is None else buffer
+        layouts, meta = {_UNUSED: (format, buffer)}, self._meta
+        self._layouts = layouts
+        self._read = self._read_source = lambda: _unpacked(
+            *next(iter(list(layouts.values()))), meta
+        )
+        self._casts.clear()
+        self._is_frozen = True
 
-def _is_finite(values: Tensor) -> bool:
+
+def _is_finite(values: Tensor, stored: torch.dtype) -> bool:
     if dtype_of(values.dtype) not in FLOATS or not values.numel():
         return True
-    return all(bound.isfinite() for bound in values.aminmax())
+    return all(bound.to(stored).isfinite() for bound in values.aminmax())
 
 
-def _reorder(values: Tensor, format: WeightFormat) -> Tensor:
+def _packed(values: Tensor, format: WeightFormat) -> Tensor:
     shape, _, dtype = format.values
-    if len(shape) == 2 and values.dim() == 2 and not values.is_contiguous():
-        source, values = Meta.dense(shape, dtype, (1, 0)), values.T.contiguous()
-    else:
-        source, values = Meta.dense(shape, dtype), values.contiguous()
-    steps = Steps()
-    steps.add(Onednn(format.reorder_from(source), steps.slot(0, source), RESULT))
-    plan = native.Plan(steps)
-    buffer = huge_pages.allocate(native.format_bytes(format))
+    values = values if format.matrix else values.to(torch_dtype(dtype))
+    is_transposed = len(shape) == values.dim() == 2 and not values.is_contiguous()
+    values = (values.T if is_transposed else values).contiguous()
+    plain = Meta.dense(shape, dtype_of(values.dtype), (1, 0) if is_transposed else None)
+    plan = native.Plan(format.transfer(plain, unpacks=False))
+    buffer = huge_pages.allocate(format.nbytes)
     front.run_alone(plan, compat.address(values), buffer.data_ptr())
     return buffer
 
 
-def pack(weight: Tensor) -> PackedWeight:
-    """A snapshot of a `linear` or convolution weight. Later writes to `weight` don't reach it."""
+def _unpacked(format: WeightFormat, buffer: Tensor, meta: Meta) -> Tensor:
+    shape, _, dtype = format.values
+    plain = Meta.dense(shape, meta.dtype if format.matrix else dtype)
+    values = empty(plain)
+    plan = native.Plan(format.transfer(plain, unpacks=True))
+    front.run_alone(plan, buffer.data_ptr(), values.data_ptr())
+    values = values.view(meta.shape)
+    wanted = Meta.dense(meta.shape, meta.dtype, meta.order)
+    return values if meta_of(values) == wanted else empty(wanted).copy_(values)
+
+
+def pack(weight: Tensor, *, precision: Precision | None = None) -> PackedWeight:
+    """A snapshot of a `linear` or convolution weight. Later writes to `weight` don't reach it.
+
+    `precision` says how its products are stored and computed: in the weight's own dtype, in
+    ``"bfloat16"``, or in ``"int8"``, which a convolution's weight doesn't take up.
+    """
+    check_precision(precision)
     if isinstance(weight, PackedWeight):
-        return weight
+        is_as_asked = precision in (None, weight.precision)
+        return weight if is_as_asked else pack(weight._read(), precision=precision)
     if not isinstance(weight, Tensor):
         raise TypeError(f"pack: expected a tensor, got {type(weight).__name__}")
     if not weight.is_cpu or weight.layout != torch.strided or weight.is_nested:
@@ -120,19 +202,26 @@ def pack(weight: Tensor) -> PackedWeight:
         )
     if not 2 <= weight.dim() <= 5:
         raise ValueError(f"pack: expected 2 to 5 dimensions, got shape {tuple(weight.shape)}")
+    if precision and dtype_of(weight.dtype) not in FLOATS:
+        raise ValueError(
+            f"pack: expected a float32, bfloat16 or float16 weight for precision={precision!r}, "
+            f"got {weight.dtype}"
+        )
     # An inference tensor could not be saved for the gradient of a later call's input.
     with torch.inference_mode(False):
         snapshot = weight.detach().clone()
     if type(snapshot) is not Tensor:  # its memory need not hold its values
         raise TypeError(f"pack: expected a plain tensor or parameter, got {type(weight).__name__}")
-    packed = PackedWeight(lambda: snapshot, meta_of(snapshot))
-    _snapshots[id(snapshot)] = packed
+    packed = PackedWeight(lambda: snapshot, meta_of(snapshot), precision=precision)
+    # The callback runs no Python code, in which a KeyboardInterrupt would be lost.
+    _snapshots[id(snapshot)] = weakref.ref(packed, partial(_snapshots.pop, id(snapshot)))
     return packed
 
 
 def packed_form_of(tensor: Tensor) -> PackedWeight | Tensor:
     """The `PackedWeight` whose snapshot a traced graph passes in its stead, else the tensor."""
-    packed = _snapshots.get(id(tensor))
+    reference = _snapshots.get(id(tensor))
+    packed = reference() if reference else None
     return packed if packed is not None and compat.version(tensor) == 0 else tensor
 
 
@@ -146,17 +235,17 @@ def operand_of(value: object) -> Operand:
 
 def values_of(operand: Any) -> Any:
     """An operand as torch takes it."""
-    return operand._read() if isinstance(operand, PackedWeight) else operand
+    return operand._rounded() if isinstance(operand, PackedWeight) else operand
 
 
-def _unpickle(version: int, values: Tensor) -> PackedWeight:
+def _unpickle(version: int, values: Tensor, precision: Precision | None = None) -> PackedWeight:
     """Stored pickles name this function: it must keep its name, module and arguments."""
-    if version != _FORMAT_VERSION:
+    if version not in _FORMAT_VERSIONS:
         raise ValueError(
-            f"expected a packed weight of format {_FORMAT_VERSION}, got format {version}: "
+            f"expected a packed weight of format 1 or 2, got format {version}: "
             "upgrade primcache to read it"
         )
-    return pack(values)
+    return pack(values, precision=precision)
 
 
 _unpickle.__module__ = "primcache.runtime.packing"

@@ -11,6 +11,7 @@ from torch import Tensor
 from primcache.core.operator import Operator
 from primcache.pytorch import destination
 from primcache.pytorch.fallback import refuse_out_with_gradient, spared
+from primcache.pytorch.packing import PackedWeight
 
 
 def trace(
@@ -21,7 +22,9 @@ def trace(
     inplace: bool,
 ) -> Tensor:
     """The operator's registered functional form, then a copy into any destination."""
-    values = spared(operands, inplace)
+    # The operator's kernel knows a snapshot for its packed weight, and so keeps the precision.
+    snapshots = [each._read() if isinstance(each, PackedWeight) else each for each in operands]
+    values = spared(snapshots, inplace)
     result: Tensor = _registered_form(op, values, attributes)
     if out is None:
         return result

@@ -1,0 +1,150 @@
+"""16-bit operands, and bfloat16 weights, on the default route of any processor."""
+
+import math
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from support.comparison import assert_matches, assert_same_format
+from support.dense import (
+    activations,
+    assert_product,
+    assert_same_specials,
+    by_torch,
+    misaligned,
+    poisoned_results,
+    sides,
+    weight_for,
+)
+from support.outcomes import ISAS, assert_ran_in_onednn, in_our_kernel, on_route, onednn_runs
+from torch import nn
+
+import primcache
+from primcache.models.layers.attention import attention
+
+halves = st.sampled_from([torch.bfloat16, torch.float16])
+isas = st.sampled_from(ISAS)
+
+
+@contextmanager
+def by_ours_unless_onednn_has(dtype, name="widened"):
+    with primcache.record() as recording, poisoned_results():
+        yield
+    (event,) = recording.events
+    if onednn_runs(dtype):
+        assert_ran_in_onednn(event)
+    else:
+        assert event.impl == f"primcache:{name}", event
+
+
+@given(halves, isas, st.tuples(sides, sides, sides), st.tuples(*[st.booleans()] * 4), activations)
+def test_linear(dtype, isa, sizes, options, activation):
+    (rows, inner, columns), (packed, has_bias, has_residual, is_odd) = sizes, options
+    input, weight = torch.randn(2, rows, inner).to(dtype), torch.randn(columns, inner).to(dtype)
+    input = misaligned(input) if is_odd else input
+    bias = torch.randn(columns).to(dtype) if has_bias else None
+    residual = torch.randn(2, rows, columns).to(dtype) if has_residual else None
+    fused = {"activation": activation, "residual": residual}
+    with on_route(isa), by_ours_unless_onednn_has(dtype, "16-bit" if packed else "widened"):
+        actual = primcache.linear(input, weight_for(packed, weight), bias, **fused)
+    assert_product(actual, "linear", input, weight, bias, length=inner, **fused)
+
+
+@given(
+    halves,
+    st.sampled_from(["matmul", "bmm", "addmm"]),
+    st.tuples(sides, sides, sides),
+    st.booleans(),
+)
+def test_other_products(dtype, name, sizes, transposes):
+    rows, inner, columns = sizes
+    stack = (3,) if name == "bmm" else ()
+    first, second = torch.randn(*stack, rows, inner), torch.randn(*stack, columns, inner).mT
+    first = first.mT.contiguous().mT if transposes else first
+    operands = [each.to(dtype) for each in (torch.randn(columns), first, second)][name != "addmm" :]
+    with by_ours_unless_onednn_has(dtype):
+        actual = getattr(primcache, name)(*operands)
+    assert_product(actual, name, *operands, length=inner)
+
+
+@given(
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    st.sampled_from([(4, 3, 1), (24, 1, 1), (24, 1, 2), (6, 3, 2), (64, 3, 1)]),
+    st.tuples(*[st.booleans()] * 3),
+    activations,
+)
+def test_convolution(dtype, form, options, activation):
+    (channels, window, stride), (packed, has_residual, channels_last) = form, options
+    input, bias = torch.randn(2, channels, 9, 7).to(dtype), torch.randn(64).to(dtype)
+    input = input.contiguous(memory_format=torch.channels_last) if channels_last else input
+    weight = torch.randn(64, channels, window, window).to(dtype)
+    given, stored = weight_for(packed, weight), dtype
+    if dtype == torch.float32:
+        given, stored = primcache.pack(weight, precision="bfloat16"), torch.float64
+        weight = weight.bfloat16().float()
+    geometry = {"stride": stride, "padding": window // 2}
+    residual = torch.randn_like(F.conv2d(input, weight, **geometry)) if has_residual else None
+    options = {**geometry, "activation": activation, "residual": residual}
+    with by_ours_unless_onednn_has(stored):
+        actual = primcache.conv2d(input, given, bias, **options)
+    assert_product(actual, "conv2d", input, weight, bias, length=channels * window**2, **options)
+    if given is not weight and not onednn_runs(stored):
+        assert given.nbytes <= 2 * 64 * max(channels, 16) * window**2 * 4 / 3
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("name", ["linear", "conv1d"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_special_values_land_where_eager_has_them(dtype, name, activation, special):
+    input, weight = torch.randn(3, 21, 21).to(dtype), torch.randn(19, 21, 3).to(dtype)
+    weight = weight[..., 0] if name == "linear" else weight
+    input[1, 4, 20] = weight[7, 20] = special
+    with by_ours_unless_onednn_has(dtype, "16-bit" if name == "linear" else "widened"):
+        actual = getattr(primcache, name)(input, primcache.pack(weight), activation=activation)
+    exact = by_torch(name, input.double(), weight.double(), activation=activation)
+    assert_same_specials(actual, exact)
+
+
+@given(halves, st.booleans(), sides, st.sampled_from([0.0, 1000.0]))
+def test_layer_norm(dtype, has_wide_parameters, length, mean):
+    input = (torch.randn(5, 3 * length) + mean).to(dtype)
+    weight, bias = torch.randn(2, 3 * length).to(torch.float32 if has_wide_parameters else dtype)
+    operands = input, input.shape[1:], weight, bias
+    with by_ours_unless_onednn_has(dtype):
+        actual = primcache.layer_norm(*operands)
+    exact = F.layer_norm(input.double(), operands[1], weight.double(), bias.double())
+    assert_matches(actual, F.layer_norm(*operands), exact)
+
+
+@pytest.mark.parametrize("mask", [None, torch.randn(9, 9), torch.ones(9, 9).tril().bool()])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention(dtype, mask):
+    if onednn_runs(dtype):
+        pytest.skip(f"compiled models leave {dtype} attention to torch on this processor")
+    tensors = torch.randn(2, 9, 3, 4, 8).to(dtype).permute(2, 0, 3, 1, 4)
+    mask = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
+    with in_our_kernel("widened"), poisoned_results():
+        actual = attention(*tensors, mask, None)
+    assert_same_format(actual, F.scaled_dot_product_attention(*tensors, mask))
+    mask = mask.double() if mask is not None and mask.is_floating_point() else mask
+    assert_matches(
+        actual,
+        F.scaled_dot_product_attention(*tensors.double(), mask).to(dtype),
+        check_format=False,
+    )
+
+
+def test_gradients_under_autocast():
+    layer, input = nn.Linear(12, 7), torch.randn(5, 12, requires_grad=True)
+    found = []
+    with primcache.record() as recording:
+        for function in (primcache.linear, F.linear):
+            with torch.autocast("cpu"):
+                result = function(input, layer.weight, layer.bias)
+            found.append(torch.autograd.grad(result.sum(), (input, layer.weight)))
+    torch.testing.assert_close(*found, rtol=2**-7, atol=1e-5)
+    assert [bool(event.impl) for event in recording.events] == [True] * 3

@@ -90,7 +90,8 @@ $(CONDA_LIBRARY):
 		--override-channels --channel conda-forge 'onednn=3.13.4=omp*'
 
 $(IOMP_LIBRARY): | $(DEV)
-	$(BIN)/python $(INSTALL) --ignore-installed --prefix $(abspath $(@D)/..) onednn-cpu-iomp==2023.2.0
+	$(BIN)/python $(INSTALL) --ignore-installed --prefix $(abspath $(@D)/..) \
+		onednn-cpu-iomp==2023.2.0 intel-cmplr-lib-rt==2023.2.0
 
 # Python isn't built with the sanitizer, so its runtime is preloaded, with the libstdc++ whose
 # exceptions it intercepts. Leaks at exit are Python's and torch's: a test looks for ours.
@@ -110,14 +111,14 @@ test-install: $(DEV)
 
 # Other versions go in a folder ahead of the environment's. One build of the extension serves all.
 LOWEST := build/lowest
-USE_OF_DEPENDENCIES := tests/cli tests/report tests/testing tests/test_first_use.py \
-	tests/test_metrics.py tests/core/test_cache_model.py tests/ops/test_pointwise_refusals.py \
-	tests/accuracy/test_runs.py
+USE_OF_DEPENDENCIES := tests/cli/test_doctor.py tests/cli/test_report.py tests/testing \
+	tests/report/test_rendering.py tests/test_first_use.py tests/test_metrics.py \
+	tests/core/test_cache_model.py tests/core/test_hard_overlaps.py \
+	tests/ops/test_pointwise_refusals.py tests/accuracy/test_runs.py
 
 test-lowest: $(LOWEST)/.installed
 	PYTHONPATH=$(abspath $(LOWEST)) $(BIN)/python tests/install/lowest.py --check
-	PYTHONPATH=$(abspath $(LOWEST)) $(PASSIVE) $(PROFILED) $(PYTEST) $(WORKERS) \
-		$(if $(FORM),$(USE_OF_DEPENDENCIES))
+	PYTHONPATH=$(abspath $(LOWEST)) $(PASSIVE) $(PROFILED) $(PYTEST) $(WORKERS) $(USE_OF_DEPENDENCIES)
 
 $(LOWEST)/.installed: $(DEV)
 	rm -rf $(LOWEST)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
-from hypothesis.internal.conjecture import providers
+from hypothesis import __version_info__ as hypothesis_version
 
 _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("brief", max_examples=8, derandomize=True, **_COMMON)
@@ -13,7 +13,9 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # Hypothesis also draws literals from whichever of our modules a worker has imported so far, which
 # would give a seeded test other examples in each run.
-if settings().derandomize:
+if settings().derandomize and hypothesis_version >= (6, 131):
+    from hypothesis.internal.conjecture import providers
+
     _NO_CONSTANTS = providers.Constants()
     providers._get_local_constants = lambda: _NO_CONSTANTS
 

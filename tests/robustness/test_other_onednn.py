@@ -10,23 +10,23 @@ from primcache.core import library
 
 CONDA, INTEL_OPENMP = os.environ["CONDA_LIBRARY"], os.environ["IOMP_LIBRARY"]
 OURS = f"3.2.0 {library.PRIVATE_COPY}\n"
+ON_INTELS = {
+    "PRIMCACHE_DNNL_LIBRARY": INTEL_OPENMP,
+    "LD_LIBRARY_PATH": os.path.dirname(INTEL_OPENMP),
+}
 
 
 def test_a_build_for_intels_openmp_is_refused():
-    variables = {
-        "PRIMCACHE_DNNL_LIBRARY": INTEL_OPENMP,
-        "LD_LIBRARY_PATH": os.path.dirname(INTEL_OPENMP),
-    }
-    message = run_python(RIGHT_IN_ONEDNN, check=False, **variables).stderr
+    message = run_python(RIGHT_IN_ONEDNN, check=False, **ON_INTELS).stderr
     assert "expected torch's OpenMP runtime" in message
     assert "libiomp5.so; two give wrong results" in message
-    assert after_following(message, RIGHT_IN_ONEDNN, **variables).stdout == OURS
+    assert after_following(message, RIGHT_IN_ONEDNN, **ON_INTELS).stdout == OURS
 
 
 def test_either_build_works_when_torch_too_runs_on_intels_openmp():
     runtime = os.path.join(os.path.dirname(INTEL_OPENMP), "libiomp5.so")
     assert run_python(RIGHT_IN_ONEDNN, LD_PRELOAD=runtime).stdout == OURS
-    finished = run_python(RIGHT_IN_ONEDNN, LD_PRELOAD=runtime, PRIMCACHE_DNNL_LIBRARY=INTEL_OPENMP)
+    finished = run_python(RIGHT_IN_ONEDNN, LD_PRELOAD=runtime, **ON_INTELS)
     assert finished.stdout == f"3.2.0 {INTEL_OPENMP}\n"
 
 

@@ -55,8 +55,9 @@ def _find() -> native.Library | None:
         try:
             return native.load(named)
         except RuntimeError as error:
-            message = f"{_VARIABLE} must name a usable {_SONAME}, got {named!r}: {error}"
-            raise RuntimeError(f"{message}. {_remedy(named, str(error))}") from None
+            failure = str(error).replace("`", "'")  # glibc's quotes; ours mark commands
+            message = f"{_VARIABLE} must name a usable {_SONAME}, got {named!r}: {failure}"
+            raise RuntimeError(f"{message}. {_remedy(named, failure)}") from None
     failures = []
     for path in _candidates():
         try:

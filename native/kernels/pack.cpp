@@ -3,39 +3,13 @@
 #include <cmath>
 
 #include "kernels/builds.hpp"
-#include "kernels/quantize.hpp"
-#include "kernels/rotation.hpp"
 #include "kernels/shares.hpp"
+#include "kernels/weight_rounding.hpp"
 
 namespace primcache::PC_ISA {
 namespace {
 
 template <typename Value> void put(char *to, Value value) { std::memcpy(to, &value, sizeof value); }
-
-// Replaces a column's floats, which have room to be rotated, by as many int8 at their start.
-//
-// AVX2 adds two adjacent products in 16 bits, and saturates. Inputs are between 0 and 255, so that
-// can't happen if neither weight nor their sum exceeds 128. The scale brings the largest of those
-// to 127, and rounding adds at most 1. This costs half a bit, where 7-bit weights would cost a
-// whole.
-Scale quantize_column(float *column, int64_t inner) {
-    char *const bytes = reinterpret_cast<char *>(column);
-    const int64_t length = rotated_size(inner);
-    const auto [low, high, exponent] = rotate_row(bytes, PC_FLOAT32, inner, column);
-    if (!(high > low)) {
-        std::fill_n(bytes, length, 0);
-        return {std::fabs(high), 0, 0};
-    }
-    Vector largest = splat(std::max(-low, high));
-    for (int64_t at = 0; at < length; at += lanes) {
-        const Vector x = load(column + at);
-        largest = larger(largest, abs(x + shuffle(x, x, [](int lane) { return lane ^ 1; })));
-    }
-    const float factor = largest_lane(largest) / 127, inverse = 1 / factor;
-    for (int64_t at = 0; at < length; at += lanes)
-        store_8_bits(bytes + at, nearest_integers(load(column + at) * inverse) & 0xff);
-    return {factor, int16_t(exponent), 0};
-}
 
 float largest_finite(pc_dtype dtype) {
     return dtype == PC_FLOAT16 ? 65504 : dtype == PC_BFLOAT16 ? 0x1.fep127f : FLT_MAX;
@@ -54,13 +28,15 @@ class Pack final : public Step {
     }
 
     int64_t workspace_bytes(const Nest *) const override {
-        return std::min<int64_t>(threads_, matrix_.panels()) * spare_bytes();
+        return all_spare_bytes() + length_ / rotation_size;
     }
 
     void run(Frame &frame) const override {
         const int64_t *const strides = spec_.layout.strides, bytes = bytes_of(spec_.layout.dtype);
         const Tile plain{frame.at(spec_.plain), strides[0] * bytes, strides[1] * bytes,
                          spec_.layout.dtype};
+        int8_t *const steady = reinterpret_cast<int8_t *>(frame.workspace + all_spare_bytes());
+        if (matrix_.is_int8() && !spec_.unpacks) find_steady_inputs(plain, steady);
         const auto move = matrix_.is_int8() ? spec_.unpacks ? &Pack::unpack_int8 : &Pack::pack_int8
                           : spec_.unpacks   ? &Pack::unpack_16_bits
                                             : &Pack::pack_16_bits;
@@ -73,7 +49,8 @@ class Pack final : public Step {
                                     matrix_.inner};
                 char *const packed = frame.at(spec_.packed);
                 (this->*move)({first, extent, plain.corner(first, 0), floats,
-                               packed + index * matrix_.panel_bytes(), packed + matrix_.tail()});
+                               packed + index * matrix_.panel_bytes(), packed + matrix_.tail(),
+                               steady});
             }
         });
     }
@@ -87,9 +64,20 @@ class Pack final : public Step {
         Tile floats; // spare memory
         char *values;
         char *tail;
+        const int8_t *steady;
     };
 
     int64_t spare_bytes() const { return panel_columns * 4 * length_; }
+    int64_t all_spare_bytes() const {
+        return std::min<int64_t>(threads_, matrix_.panels()) * spare_bytes();
+    }
+
+    void find_steady_inputs(const Tile &plain, int8_t *steady) const {
+        for (int64_t first = 0; first < matrix_.inner; first += rotation_size) {
+            const Extent extent{matrix_.columns, std::min(rotation_size, matrix_.inner - first)};
+            *steady++ = int8_t(steady_input(plain.corner(0, first), extent));
+        }
+    }
 
     // The 16-bit elements of a panel on the plain side. If the dtype is the same they are moved as
     // they are, which keeps the bits of a NaN.
@@ -145,7 +133,8 @@ class Pack final : public Step {
             if (is_padding)
                 std::fill_n(bytes, length_, 0);
             else
-                scale = quantize_column(reinterpret_cast<float *>(bytes), matrix_.inner);
+                scale =
+                    quantize_column(reinterpret_cast<float *>(bytes), matrix_.inner, panel.steady);
             put(panel.tail + matrix_.factor(panel.first + column), scale.factor);
             put(panel.tail + matrix_.exponent(panel.first + column), int32_t{scale.exponent});
             for (int64_t span = 0; span < matrix_.spans(); ++span) {

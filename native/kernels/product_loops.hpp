@@ -1,8 +1,6 @@
 // The inner loops of a product: a few rows by a few panels, with all their sums in registers.
 #pragma once
 
-#include <atomic>
-
 #include "kernels/quantize.hpp"
 
 namespace primcache::PC_ISA {
@@ -47,7 +45,13 @@ template <pc_dtype dtype> struct Arithmetic {
         const Pair pair = read_pair<dtype>(line + offset_in_panel(dtype, vector * lanes, 0));
         return part == 0 ? pair.first : pair.second;
     }
-    static Sum add(Sum sum, Vector input, Vector weights) { return fused(input, weights, sum); }
+    static Sum add(Sum sum, Vector input, Vector weights) {
+        sum = fused(input, weights, sum);
+#if defined(__AVX2__)
+        asm("" : "+v"(sum)); // or else GCC reorders a line's two parts, and runs out of registers
+#endif
+        return sum;
+    }
     static Vector value(Sum sum) { return sum; }
 };
 
@@ -115,12 +119,11 @@ template <typename Math, int rows, int panels>
             });
             unrolled<Math::parts * panels>([&](int i) {
                 const int part = i / panels, p = i % panels;
-                // Or else GCC reads both parts at once, and runs out of registers.
-                if (part > 0 && p == 0) std::atomic_signal_fence(std::memory_order_seq_cst);
+                // Unless the address is hidden, GCC keeps a line in registers that the sums need.
+                const char *from = weights[p] + line * line_bytes;
+                if (part > 0) asm("" : "+r"(from));
                 typename Math::Sum loaded[panel_vectors];
-                unrolled<panel_vectors>([&](int v) {
-                    loaded[v] = Math::weights(weights[p] + line * line_bytes, part, v);
-                });
+                unrolled<panel_vectors>([&](int v) { loaded[v] = Math::weights(from, part, v); });
                 unrolled<rows>([&](int row) {
                     const auto input =
                         Math::input(inputs + row * pitch + 4 * (line * Math::parts + part));

@@ -60,10 +60,10 @@ struct Rotated {
 // Writes rotated_size(inner) floats, unless `high` is NaN. `to` may be the same memory as `from`.
 Rotated rotate_row(const char *from, pc_dtype dtype, int64_t inner, float *to);
 
+// Adding this leaves no bits for a fraction.
+constexpr float rounder = 0x1.8p23f;
+
 // Rounds to nearest, and ties to even, for |x| < 2^22.
-inline Bits nearest_integers(Vector x) {
-    const Vector rounder = splat(0x1.8p23f);
-    return bits_of(x + rounder) - bits_of(rounder);
-}
+inline Bits nearest_integers(Vector x) { return bits_of(x + rounder) - bits_of(splat(rounder)); }
 
 } // namespace primcache::PC_ISA

@@ -37,6 +37,7 @@ inline Tile dense_rows(char *data, pc_dtype dtype, int64_t columns) {
 
 // Calls body(row, column, count) for each vector of each row.
 template <typename Body> void for_each_vector(Extent extent, Body body) {
+    if (extent.columns == 0) return;
     if (extent.columns < lanes) {
         const int count = int(extent.columns & (lanes - 1));
         for (int64_t row = 0; row < extent.rows; ++row) body(row, int64_t{0}, count);

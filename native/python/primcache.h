@@ -294,7 +294,8 @@ int64_t pc_matrix_tail(const pc_matrix *matrix);
 int64_t pc_rotated_size(int64_t inner);
 
 /* Writes `packed` from `plain`, which is columns by inner at any strides. With `unpacks`, it writes
- * `plain`, with the values that a product computes with. */
+ * `plain`, with the values that a product computes with, or NaN for all of an int8 column that was
+ * not finite. */
 typedef struct {
     pc_isa isa;
     int32_t threads;

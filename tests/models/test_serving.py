@@ -92,7 +92,8 @@ def test_two_process_distributed_data_parallel(tmp_path):
     def run(rank):
         store = (tmp_path / "store").as_uri()
         variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PRIMCACHE_STRICT": "1"}
-        return int(run_python(_DISTRIBUTED, RANK=str(rank), STORE=store, **variables).stdout)
+        output = run_python(_DISTRIBUTED, RANK=str(rank), STORE=store, **variables).stdout
+        return int(output.split()[-1])  # torch 2.10's gloo prints a line first
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(run, (0, 1))) == [6 * 3 + 4 * (3 + 3)] * 2

@@ -35,7 +35,7 @@ PROFILED := HYPOTHESIS_PROFILE=$(or $(HYPOTHESIS_PROFILE),$(PROFILE))
 PASSIVE := OMP_WAIT_POLICY=passive
 
 ROBUSTNESS := test-isa test-threads test-onednn313 test-sanitizers test-stress test-allocation \
-	test-huge test-exit test-install test-lowest
+	test-huge test-exit test-memory test-install test-lowest
 
 .PHONY: setup demo test bench lint robustness test-torch clean $(ROBUSTNESS)
 .NOTPARALLEL:
@@ -103,7 +103,7 @@ test-sanitizers: $(SANITIZED)/.installed
 	$(UNDER_SANITIZERS) tests/robustness/test_sanitizers.py tests/pytorch/test_run.py tests/core/test_front.py
 	$(UNDER_SANITIZERS) $(PROPERTIES)
 
-test-stress test-allocation test-huge test-exit: test-%: $(DEV)
+test-stress test-allocation test-huge test-exit test-memory: test-%: $(DEV)
 	$(PASSIVE) $(PYTEST) $(FORM) tests/robustness/test_$*.py
 
 test-install: $(DEV)

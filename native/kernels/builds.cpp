@@ -35,6 +35,7 @@ pc_isa pc_processor_isa(void) {
     return PC_PORTABLE;
 }
 
+pc_status pc_add_moments(pc_plan *plan, const pc_moments *step) { return add_build(plan, *step); }
 pc_status pc_add_pointwise(pc_plan *plan, const pc_pointwise *step) {
     return add_build(plan, *step);
 }

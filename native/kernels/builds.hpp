@@ -6,6 +6,7 @@
 #define PC_DECLARE_KERNELS(isa)                                                                    \
     namespace primcache::isa {                                                                     \
     std::unique_ptr<Step> make_step(const pc_convert &);                                           \
+    std::unique_ptr<Step> make_step(const pc_moments &);                                           \
     std::unique_ptr<Step> make_step(const pc_pack &);                                              \
     std::unique_ptr<Step> make_step(const pc_pointwise &);                                         \
     std::unique_ptr<Step> make_step(const pc_product &);                                           \

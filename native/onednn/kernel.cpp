@@ -123,7 +123,9 @@ dnnl_status_t describe(dnnl_primitive_desc_t *out, const pc_primitive &primitive
         // Only the training form gives out the moments, which pc_check_moments needs.
         return dnnl.layer_normalization_forward_primitive_desc_create(
             out, engine, dnnl_forward_training, source, result, nullptr, primitive.epsilon,
-            (weights ? dnnl_use_scale : 0) | (bias ? dnnl_use_shift : 0), attributes);
+            (weights ? dnnl_use_scale : 0) | (bias ? dnnl_use_shift : 0) |
+                (primitive.reads_moments ? dnnl_use_global_stats : 0),
+            attributes);
     case PC_MATMUL:
         return dnnl.matmul_primitive_desc_create(out, engine, source, weights, bias, result,
                                                  attributes);

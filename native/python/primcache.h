@@ -119,7 +119,8 @@ typedef struct {
     pc_algorithm algorithm; /* for the products and convolution, the fused activation */
     float scale;            /* of binary's second source, or of a product before the residual */
     float epsilon;
-    int64_t window[3]; /* of a pooling */
+    int32_t reads_moments; /* a layer norm is given them, in place of finding them */
+    int64_t window[3];     /* of a pooling */
     int64_t strides[3];
     int64_t dilations[3];
     int64_t pad_before[3];
@@ -147,7 +148,7 @@ typedef struct {
     pc_place weights;
     pc_place bias;
     pc_place residual;
-    pc_place moments;           /* a layer norm writes its means here, then its variances */
+    pc_place moments;           /* a layer norm's means, then its variances */
     const pc_primitive *actual; /* the sizes of a kernel that has run-time ones, or null */
 } pc_onednn;
 pc_status pc_add_onednn(pc_plan *plan, const pc_onednn *step);
@@ -233,6 +234,18 @@ typedef struct {
     pc_operand result;
 } pc_pointwise;
 pc_status pc_add_pointwise(pc_plan *plan, const pc_pointwise *step);
+
+/* The float32 means of dense rows, then their variances. */
+typedef struct {
+    pc_isa isa;
+    int32_t threads;
+    pc_dtype dtype;
+    pc_place source;
+    pc_place moments;
+    int64_t rows;
+    int64_t columns;
+} pc_moments;
+pc_status pc_add_moments(pc_plan *plan, const pc_moments *step);
 
 /* One float32 row times a packed weight. */
 typedef struct {

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import dense
 from support.comparison import assert_matches, assert_same_format, in_float64
-from support.outcomes import in_onednn
+from support.outcomes import ISAS, assert_ran_in_onednn, in_onednn, on_route
 
 import primcache
 from primcache.testing.strategies import shapes, tensors
@@ -51,12 +51,13 @@ def test_special_values_spread_as_in_eager(data, rows, length, dtype):
     dense.assert_same_specials(result, F.layer_norm(input, (length,)))
 
 
+@pytest.mark.parametrize("length", [768, 5000])
 @pytest.mark.parametrize("spread", [0, 0.01])
-def test_a_row_far_from_zero_is_as_accurate_as_in_eager(spread):
-    input = 1000.1 + spread * torch.randn(2, 768)
+def test_a_row_far_from_zero_is_as_accurate_as_in_eager(spread, length):
+    input = 1000.1 + spread * torch.randn(2, length)
     with in_onednn():
-        result = primcache.layer_norm(input, (768,))
-    assert_matches(result, F.layer_norm(input, (768,)))
+        result = primcache.layer_norm(input, (length,))
+    assert_matches(result, F.layer_norm(input, (length,)))
 
 
 def test_misaligned_operands():
@@ -88,3 +89,42 @@ def test_an_invalid_call_raises_what_torch_raises(arguments):
         F.layer_norm(torch.ones(3, 4), *arguments)
     with pytest.raises(expected.type):
         primcache.layer_norm(torch.ones(3, 4), *arguments)
+
+
+def largest_error(result, input):
+    return (result - F.layer_norm(input.double(), input.shape[-1:])).abs().max()
+
+
+@pytest.mark.parametrize("route", ["fastest", "onednn", "strict", *ISAS])
+@pytest.mark.parametrize("length", [100, 1024, 1025, 4099, 2**16 + 31, 2**20])
+def test_the_error_is_near_eagers_at_every_length(length, route, monkeypatch):
+    """Adding one value over and over rounds the same way each time."""
+    monkeypatch.delattr(torch, "isclose")  # without which no repair can put things right
+    chosen = primcache.override(strict=True) if route == "strict" else on_route(route)
+    two_values = 0.7 * torch.randint(2, (3, length))
+    with chosen, primcache.record() as recording:
+        for input in (two_values, two_values + 2, torch.randn(3, length)):
+            eagers = max(largest_error(F.layer_norm(input, (length,)), input), 2.0**-23)
+            assert largest_error(primcache.layer_norm(input, (length,)), input) <= 4 * eagers
+    for event in recording.events:
+        assert_ran_in_onednn(event)
+
+
+@given(st.data(), st.integers(1, 5), st.integers(1025, 2100), dense.dtypes, st.sampled_from(ISAS))
+def test_any_long_rows(data, rows, length, dtype, isa):
+    input = data.draw(tensors((rows, length), dtype))
+    parameter = st.none() | tensors((length,), dtype)
+    arguments = (input, (length,), data.draw(parameter), data.draw(parameter))
+    with on_route(isa), in_onednn(), dense.poisoned_results():
+        result = primcache.layer_norm(*arguments)
+    assert_normalised(result, *arguments)
+
+
+@pytest.mark.parametrize("special", dense.SPECIALS)
+@pytest.mark.parametrize("position", [0, -1])
+def test_a_special_value_in_a_long_row_spreads_as_in_eager(special, position):
+    input = torch.randn(3, 1031)
+    input[1, position] = special
+    with in_onednn():
+        result = primcache.layer_norm(input, (1031,))
+    assert_matches(result, F.layer_norm(input, (1031,)))

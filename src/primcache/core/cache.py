@@ -2,16 +2,17 @@
 
 Hits and bypasses are decided and counted in ``native/runtime/policy.cpp``, and don't come here
 unless a plan is needed. They leave marks, which are replayed before the order matters.
+
+An interrupt may end a change anywhere. So a plan enters these tables before the native index, and
+leaves them after it: one that the index lacks is lodged again by its next call.
 """
 
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
-
-from cachetools import LRUCache
 
 from primcache.core import native, settings
 from primcache.core.binding import Binding
@@ -65,8 +66,10 @@ class PlanCache:
         self.derived: dict[Hashable, Any] = {}
         """What else was worked out from signatures. It is forgotten whenever they are."""
         self._signatures = 0
-        self._entries: LRUCache[bytes, _Entry] = LRUCache(0)
-        self._spares: LRUCache[bytes, native.Plan] = LRUCache(SPARE_PLANS)
+        self._capacity = settings.process.capacity
+        # Both have the least recent first.
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._spares: OrderedDict[bytes, native.Plan] = OrderedDict()
         self._neighbours: defaultdict[str, deque[Binding]] = defaultdict(
             lambda: deque(maxlen=_NEIGHBOURS)
         )
@@ -74,24 +77,20 @@ class PlanCache:
         self._repairs = 0
         self._create_seconds = 0.0
         self._fallbacks: Counter[str] = Counter()
-        self.resize(settings.process.capacity)
 
     def supply(self, binding: Binding, outcome: int) -> Supply:
         """The plan for a miss, or for a bypass that has none at hand."""
         key = binding.key
         with native.building:
             self._replay_marks()
-            if outcome == _MISS and key in self._entries:  # another thread was faster
-                plan = self._entries[key].plan
-                front.lodge(key, binding.family, plan, False)
-                return Supply(plan, _HIT)
+            if entry := self._entries.get(key):  # another thread was faster, or was interrupted
+                self._lodge(binding, entry.plan)
+                return Supply(entry.plan, _HIT if outcome == _MISS else outcome)
             built = self._spare_or_build(binding)
-            if outcome == _MISS and self._entries.maxsize:
+            if outcome == _MISS and self._capacity:
                 return self._insert(binding, built)
-            is_kept = self._entries.maxsize and settings.process.onednn_capacity != 0
-            if is_kept and key not in self._entries:
-                if len(self._spares) == SPARE_PLANS:
-                    front.evict(self._spares.popitem()[0])
+            if self._capacity and settings.process.onednn_capacity != 0:
+                self._drop_spares_down_to(SPARE_PLANS - 1)
                 self._spares[key] = built.plan
                 front.lodge(key, binding.family, built.plan, True)
             neighbours = self._meet(binding) if outcome == _DYNAMIC else ()
@@ -101,7 +100,7 @@ class PlanCache:
     def _spare_or_build(self, binding: Binding) -> Supply:
         start = time.perf_counter()
         try:
-            plan = self._spares.pop(binding.key, None) or native.Plan(binding.solution.steps)
+            plan = self._spares.get(binding.key) or native.Plan(binding.solution.steps)
         except Unsupported:
             # oneDNN chose a kernel that it can't build. The next binding will hear so at once.
             self.forget_signatures()
@@ -114,25 +113,37 @@ class PlanCache:
         return built
 
     def _insert(self, binding: Binding, built: Supply) -> Supply:
-        evicted = self._evict_down_to(self._entries.maxsize - 1)
+        evicted = self._evict_down_to(self._capacity - 1)
         self._entries[binding.key] = _Entry(built.plan, binding)
-        was_evicted = front.lodge(binding.key, binding.family, built.plan, False)
+        was_evicted = self._lodge(binding, built.plan)
         neighbours = self._meet(binding)
         return built._replace(was_evicted=was_evicted, evicted=evicted, neighbours=neighbours)
 
+    def _lodge(self, binding: Binding, plan: native.Plan) -> bool:
+        """Enters a plan of the LRU in the index. Says whether the LRU has had its key before."""
+        self._spares.pop(binding.key, None)
+        return front.lodge(binding.key, binding.family, plan, False)
+
     def _replay_marks(self) -> None:
         for key in front.take_marks():
-            if self._entries.get(key) is None:
-                self._spares.get(key)
+            table = self._entries if key in self._entries else self._spares
+            if key in table:
+                table.move_to_end(key)
 
-    def _evict_down_to(self, count: float) -> list[Binding]:
+    def _evict_down_to(self, count: int) -> list[Binding]:
         evicted = []
         while len(self._entries) > count:
-            key, entry = self._entries.popitem()
+            key = next(iter(self._entries))
+            evicted.append(self._entries[key].binding)
             front.evict(key)
-            evicted.append(entry.binding)
-        self._evictions += len(evicted)
+            del self._entries[key]
+            self._evictions += 1
         return evicted
+
+    def _drop_spares_down_to(self, count: int) -> None:
+        while len(self._spares) > count:
+            front.evict(next(iter(self._spares)))
+            self._spares.popitem(last=False)
 
     def _meet(self, binding: Binding) -> Sequence[Binding]:
         """The operator's latest new calls, to explain this one by."""
@@ -176,24 +187,21 @@ class PlanCache:
     def note_signature(self) -> None:
         """Bounds what is kept of signatures. Starting afresh keeps hits free of bookkeeping."""
         self._signatures += 1
-        if self._signatures > max(8192, 4 * self._entries.maxsize):
+        if self._signatures > max(8192, 4 * self._capacity):
             self.forget_signatures()
 
     def forget_signatures(self) -> None:
-        self._signatures = 0
         self.derived.clear()
         front.forget_signatures()
+        self._signatures = 0
 
     def resize(self, capacity: int) -> None:
         """Sets the capacity, evicts what no longer fits, and drops the spare plans."""
         with native.building:
             self._replay_marks()
+            self._capacity = capacity
             evicted = self._evict_down_to(capacity)
-            kept = [self._entries.popitem() for _ in range(len(self._entries))]
-            self._entries = LRUCache(capacity)
-            self._entries.update(kept)
-            while self._spares:
-                front.evict(self._spares.popitem()[0])
+            self._drop_spares_down_to(0)
         listeners.publish(None, [each.description.event("miss") for each in evicted])
 
     def clear(self) -> None:

@@ -6,10 +6,9 @@ import os
 import re
 import threading
 import weakref
-from functools import cache
+from collections import OrderedDict
+from functools import cache, partial
 from typing import Any, NamedTuple
-
-from cachetools import LRUCache
 
 import primcache._native as _native
 from primcache.core.dtypes import BOOL, FLOAT32, FLOATS, INT8, INT32, UINT8, DType
@@ -97,25 +96,36 @@ class Kernel:
         return bool(lib.pc_kernel_same_layout(self.handle, other.handle))
 
 
-_kernels_in_use: weakref.WeakValueDictionary[Primitive, Kernel] = weakref.WeakValueDictionary()
+# An interrupt may come wherever Python's code runs. It would leave a table that is written in
+# Python half changed, and would be lost in the callbacks of a WeakValueDictionary.
+_kernels_in_use: dict[Primitive, weakref.ref[Kernel]] = {}
 # Some of these stand for a layout, and are never compiled. The rest wait between
 # the choice of a candidate and the building of its plan.
-_uncompiled: LRUCache[Primitive, Kernel] = LRUCache(128)
-_refusals: LRUCache[Primitive, tuple[str, str]] = LRUCache(1024)
+_uncompiled: OrderedDict[Primitive, Kernel] = OrderedDict()
+_refusals: OrderedDict[Primitive, tuple[str, str]] = OrderedDict()
+_MOST_UNCOMPILED, _MOST_REFUSALS = 128, 1024
+
+
+def _remember(table: OrderedDict[Primitive, Any], key: Primitive, value: object, most: int) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    while len(table) > most:
+        table.popitem(last=False)
 
 
 def choose(primitive: Primitive) -> Kernel:
     """The kernel for a primitive, shared with the plans that have it. Raises `Unsupported`."""
     with building:
-        kernel = _kernels_in_use.get(primitive) or _uncompiled.get(primitive)
-        if kernel is None:
+        if (in_use := _kernels_in_use.get(primitive)) and (kernel := in_use()):
+            return kernel
+        try:
             if primitive in _refusals:
                 raise Unsupported(*_refusals[primitive])
-            try:
-                kernel = _uncompiled[primitive] = Kernel(primitive)
-            except Unsupported as refusal:
-                _refusals[primitive] = refusal.reason, refusal.detail
-                raise
+            kernel = _uncompiled.get(primitive) or Kernel(primitive)
+        except Unsupported as refusal:
+            _remember(_refusals, primitive, (refusal.reason, refusal.detail), _MOST_REFUSALS)
+            raise
+        _remember(_uncompiled, primitive, kernel, _MOST_UNCOMPILED)
         return kernel
 
 
@@ -127,10 +137,11 @@ def _compiled(primitive: Primitive) -> Kernel:
             try:
                 _check(lib.pc_kernel_compile(kernel.handle))
             except Unsupported as refusal:
-                _refusals[primitive] = refusal.reason, refusal.detail
+                _remember(_refusals, primitive, (refusal.reason, refusal.detail), _MOST_REFUSALS)
                 raise
             kernel.is_compiled = True
-            _kernels_in_use[primitive] = kernel
+            forget = partial(_kernels_in_use.pop, primitive)
+            _kernels_in_use[primitive] = weakref.ref(kernel, forget)
         return kernel
 
 

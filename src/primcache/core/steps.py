@@ -51,6 +51,7 @@ class Primitive(NamedTuple):
     algorithm: Algorithm = Algorithm()
     scale: float = 1.0
     epsilon: float = 0.0
+    reads_moments: bool = False
     window: Dims = ()
     strides: Dims = ()
     dilations: Dims = ()
@@ -144,6 +145,16 @@ class Pointwise(NamedTuple):
     first: Typed
     second: Typed
     result: Typed
+
+
+class Moments(NamedTuple):
+    isa: int
+    threads: int
+    dtype: DType
+    source: Place
+    moments: Place
+    rows: int
+    columns: int
 
 
 class Stream(NamedTuple):
@@ -241,7 +252,7 @@ class Rescale(NamedTuple):
 
 
 _Move = Copy | Fill | Mask | Convert | Pack
-_Kernel = Softmax | Pointwise | Stream | Winograd | Product | Quantize | Rescale
+_Kernel = Softmax | Pointwise | Moments | Stream | Winograd | Product | Quantize | Rescale
 Step = Onednn | CheckMoments | _Move | _Kernel
 
 

@@ -9,7 +9,7 @@ from primcache.core.errors import Unsupported
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta, channels_last_order
 from primcache.core.operator import Candidate, Packed, Solution, stage_unless_matching
-from primcache.core.steps import Algorithm, Onednn, Place, Steps
+from primcache.core.steps import Algorithm, Onednn, Place, Primitive, Steps
 from primcache.kernels import quirks
 from primcache.kernels.convolution import Convolution, Filter
 from primcache.kernels.epilogue import Epilogue
@@ -39,9 +39,8 @@ def _steady_format(filter: Filter, threads: int) -> WeightFormat | None:
         sizes = (max((size - 1) * stride + overhang, 1) for overhang, stride in parts)
         probes.append(filter.primitive((batch, filter.channels, *sizes), Epilogue(), threads))
     for skip in range(_MOST_IMPLEMENTATIONS):
-        first, *others = (
-            WeightFormat.chosen(probe._replace(threads=threads, skip=skip)) for probe in probes
-        )
+        asked = (probe._replace(threads=threads, skip=skip, choose_layout=True) for probe in probes)
+        first, *others = map(WeightFormat.chosen, map(quirks.past_leaks, asked))
         try:
             if all(first.is_like(other) for other in others):
                 return first
@@ -50,16 +49,29 @@ def _steady_format(filter: Filter, threads: int) -> WeightFormat | None:
     return None
 
 
+def _kernel(problem: Convolution, format: WeightFormat | None) -> Primitive:
+    """For weights in a format, or in that of its choice. It may leave out the activation."""
+    asked = problem.primitive()._replace(
+        layout_of=format.chosen_for if format else None, choose_layout=not format
+    )
+    fused = quirks.past_leaks(asked)
+    if not quirks.must_activate_apart(fused):
+        return fused
+    sums = problem.epilogue.sums_for(asked.result)
+    return quirks.past_leaks(asked._replace(algorithm=Algorithm(), result=sums))
+
+
 def _directly(problem: Convolution) -> Solution:
-    filter, weight, convolution = problem.filter, problem.weight, problem.primitive()
+    filter, weight, epilogue = problem.filter, problem.weight, problem.epilogue
     # oneDNN skips the padding, where torch multiplies an infinite or NaN weight by zero.
     checks_weights = filter.is_padded and not (isinstance(weight, Packed) and weight.finite)
     format = stage = None
     if isinstance(weight, Packed):
         format = None if checks_weights else _steady_format(filter, problem.threads)
-        if format and not native.implementation(convolution._replace(layout_of=format.chosen_for)):
-            format = None
         weight = weight.values
+    kernel = _kernel(problem, format)
+    if format and not native.implementation(kernel):
+        format, kernel = None, _kernel(problem, None)
     plain = filter.weights()
     if not format:
         stage = stage_unless_matching(weight, Meta.dense(weight.shape, weight.dtype))
@@ -67,21 +79,23 @@ def _directly(problem: Convolution) -> Solution:
         plain, stage = filter.weights(channels_last=True), None
 
     def add_steps(steps: Steps, source: Place, result: Place, residual: Place) -> None:
-        weights, bias = steps.slot(1, plain), steps.slot(2, convolution.bias)
+        weights, bias = steps.slot(1, plain), steps.slot(2, kernel.bias)
         if checks_weights:
             steps.guard(weights, plain, quirks.FINITE)
-        wanted = format or WeightFormat.chosen(convolution)
         if not format:
+            wanted = WeightFormat.chosen(kernel)
             arranged = steps.scratch(wanted.nbytes)
             steps.add(Onednn(wanted.reorder_from(plain), weights, arranged))
             weights = arranged
-        problem.epilogue.watch(steps)
-        fused = convolution._replace(layout_of=wanted.chosen_for)
-        is_apart = quirks.must_activate_apart(fused)
-        kernel = fused._replace(algorithm=Algorithm()) if is_apart else fused
-        steps.add(Onednn(kernel, source, result, weights, bias, residual))
-        if is_apart:
-            problem.epilogue.activate(steps, result, problem.writes, kernel.threads)
+        epilogue.watch(steps)
+        sums = result if kernel.result.dtype == filter.dtype else steps.scratch(kernel.result.span)
+        steps.add(Onednn(kernel, source, sums, weights, bias, residual))
+        if kernel.algorithm != epilogue.activation:
+            epilogue.activate(steps, sums, kernel.result, kernel.threads)
+        if sums != result:
+            rounded = kernel.result._replace(dtype=filter.dtype)
+            rounding = Primitive("reorder", kernel.threads, kernel.result, rounded)
+            steps.add(Onednn(rounding, sums, result))
 
     return problem.solution(add_steps, stage, format)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from primcache.core.dtypes import FLOAT32
 from primcache.core.layout import Meta
 from primcache.core.steps import Algorithm, Onednn, Place, Primitive, Steps
 
@@ -18,6 +19,12 @@ class Epilogue(NamedTuple):
         """Has a call repaired if it raised the invalid flag: clamps drop NaN, gelu drops inf."""
         if self.activation.name:
             steps.watch = "decides"
+
+    def sums_for(self, result: Meta) -> Meta:
+        """What a kernel must write for `activate`, if the result is to be rounded only once."""
+        name, slope, _ = self.activation
+        only_clamps = name == "eltwise_clip" or (name == "eltwise_relu" and not slope)
+        return result if only_clamps else result._replace(dtype=FLOAT32)
 
     def activate(self, steps: Steps, place: Place, sums: Meta, threads: int) -> None:
         """Applies the activation in a step of its own, over the dense tensor at `place`."""

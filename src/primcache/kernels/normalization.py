@@ -7,8 +7,11 @@ from typing import NamedTuple
 from primcache.core.dtypes import FLOAT32
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
-from primcache.core.steps import RESULT, CheckMoments, Onednn, Primitive, Steps
+from primcache.core.steps import RESULT, CheckMoments, Moments, Onednn, Primitive, Steps
 from primcache.kernels import processor
+
+_MOST_SUMMED_BY_ONEDNN = 1024
+"""It adds up a row in float32, with an error that grows in step with the row's length."""
 
 
 class LayerNorm(NamedTuple):
@@ -35,8 +38,11 @@ def _by_onednn(problem: LayerNorm) -> Solution:
     steps = Steps()
     moments = steps.scratch(2 * rows * FLOAT32.itemsize)
     places = steps.slot(0, data), steps.slot(RESULT.slot, data)
+    if columns > _MOST_SUMMED_BY_ONEDNN:
+        isa, norm = processor.isa(), norm._replace(reads_moments=True)
+        steps.add(Moments(isa, threads, source.dtype, places[0], moments, rows, columns))
     steps.add(Onednn(norm, *places, steps.slot(1, scale), steps.slot(2, shift), moments=moments))
-    # oneDNN's float32 mean is too coarse for a row that lies far from zero.
+    # A float32 mean is too coarse for a row that lies far from zero.
     steps.add(CheckMoments(moments, rows, epsilon))
     wide = (
         meta and stage_unless_matching(meta, Meta.dense(meta.shape, FLOAT32))

@@ -50,7 +50,6 @@ def borrow(size: int) -> Iterator[Tensor]:
     memory = (
         kept if kept is not None and len(kept) >= size else allocate((size,), (1,), torch.uint8)
     )
-    try:
-        yield memory
-    finally:
-        _local.memory = memory if len(memory) <= KEPT_BYTES else kept
+    yield memory
+    # Under `finally`, this could run in the generator's finaliser, where an interrupt is lost.
+    _local.memory = memory if len(memory) <= KEPT_BYTES else kept

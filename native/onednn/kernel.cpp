@@ -151,8 +151,8 @@ dnnl_status_t describe(dnnl_primitive_desc_t *out, const pc_primitive &primitive
             gaps, before, after, attributes);
     }
     case PC_REORDER:
-        return dnnl.reorder_primitive_desc_create(out, source ? source : weights, engine, result ? result : weights,
-                                                  engine, attributes);
+        return dnnl.reorder_primitive_desc_create(out, source ? source : weights, engine,
+                                                  result ? result : weights, engine, attributes);
     }
     return dnnl_invalid_arguments;
 }

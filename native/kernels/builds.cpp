@@ -52,3 +52,10 @@ pc_status pc_add_rescale(pc_plan *plan, const pc_rescale *step) { return add_bui
 int64_t pc_matrix_bytes(const pc_matrix *matrix) { return Matrix(*matrix).bytes(); }
 int64_t pc_matrix_tail(const pc_matrix *matrix) { return Matrix(*matrix).tail(); }
 int64_t pc_rotated_size(int64_t inner) { return rotated_size(inner); }
+pc_status pc_add_attention(pc_plan *plan, const pc_attention *step) {
+    return add_build(plan, *step);
+}
+pc_status pc_add_group_norm(pc_plan *plan, const pc_group_norm *step) {
+    return add_build(plan, *step);
+}
+pc_status pc_add_rms_norm(pc_plan *plan, const pc_rms_norm *step) { return add_build(plan, *step); }

@@ -8,6 +8,9 @@
     std::unique_ptr<Step> make_step(const pc_convert &);                                           \
     std::unique_ptr<Step> make_step(const pc_moments &);                                           \
     std::unique_ptr<Step> make_step(const pc_pack &);                                              \
+    std::unique_ptr<Step> make_step(const pc_attention &);                                         \
+    std::unique_ptr<Step> make_step(const pc_group_norm &);                                        \
+    std::unique_ptr<Step> make_step(const pc_rms_norm &);                                          \
     std::unique_ptr<Step> make_step(const pc_pointwise &);                                         \
     std::unique_ptr<Step> make_step(const pc_product &);                                           \
     std::unique_ptr<Step> make_step(const pc_quantize &);                                          \

@@ -35,6 +35,7 @@ void read_loops(Known &known, PyObject *given) {
     loops.rank = order.size();
     loops.axis = to_integer(attribute(given, "axis"));
     loops.is_resizable = is_true(attribute(given, "is_resizable"));
+    loops.fixed_dims = to_integer(attribute(given, "fixed_dims"));
     std::copy(order.begin(), order.end(), loops.order);
 
     std::vector<int64_t> sizes[PC_RESULT + 2], strides[PC_RESULT + 2];
@@ -45,6 +46,7 @@ void read_loops(Known &known, PyObject *given) {
         strides[slot] = to_integers(attribute(metas[slot], "strides"));
         shapes[slot] = {int(sizes[slot].size()), sizes[slot].data(), strides[slot].data()};
     }
+    std::copy_n(shapes[PC_RESULT].sizes, loops.rank, loops.sizes);
     measure(known, shapes, shapes[PC_RESULT + 1]);
 }
 
@@ -99,6 +101,8 @@ SharedKnown Known::resized(const Shape *given) const {
             if (shape->sizes[dim] != 1 && shape->sizes[dim] != size) return nullptr;
         }
     }
+    const int first_fixed = rank - loops->fixed_dims;
+    if (!std::equal(sizes + first_fixed, sizes + rank, loops->sizes + first_fixed)) return nullptr;
     for (int position = rank - 1; position >= 0; --position) {
         const int dim = loops->order[position];
         strides[dim] = elements;

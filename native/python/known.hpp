@@ -16,6 +16,8 @@ struct Known {
         Key steps_key;
         int rank, axis, order[Nest::most_loops];
         bool is_resizable;
+        int fixed_dims;
+        int64_t sizes[Nest::most_loops]; // of the result that Python was asked about
         Nest to_new_result;
         Nest to_destination;
     };

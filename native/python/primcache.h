@@ -369,3 +369,55 @@ typedef struct {
     pc_finish finish;
 } pc_rescale;
 pc_status pc_add_rescale(pc_plan *plan, const pc_rescale *step);
+
+/* Attention and norms ----------------------------------------------------------------------- */
+
+/* softmax(query key' * scale + mask) value, where a row with no key left is 0. Each tensor is in
+ * the slot of its position here, and has four outer dimensions, then positions, then features; a
+ * stride of 0 broadcasts. The mask's features are the keys, and it may be absent. Asks for a repair
+ * after NaN, an infinity or a value so large that a sum might overflow. */
+typedef struct {
+    pc_isa isa;
+    int32_t threads;
+    pc_tensor query;
+    pc_tensor key;
+    pc_tensor value;
+    pc_tensor mask;
+    pc_tensor result;
+    float scale;
+    int32_t is_causal;
+} pc_attention;
+pc_status pc_add_attention(pc_plan *plan, const pc_attention *step);
+
+/* Normalises over the call's axis and all later dimensions, in which no operand may have gaps. The
+ * result is contiguous. It and the weight are float32 or have the source's dtype. */
+typedef struct {
+    pc_isa isa;
+    int32_t threads;
+    pc_operand source;
+    pc_operand weight; /* may be absent */
+    pc_operand result;
+    float epsilon;
+    int32_t rounds_before_weight; /* to the source's dtype */
+    int32_t adds_one_to_weight;
+} pc_rms_norm;
+pc_status pc_add_rms_norm(pc_plan *plan, const pc_rms_norm *step);
+
+/* The source and the result have one layout, without gaps. Asks for a repair as attention does. */
+typedef struct {
+    pc_isa isa;
+    int32_t threads;
+    int64_t images;
+    int64_t channels;
+    int64_t positions;
+    int64_t groups;
+    int32_t is_channels_last;
+    float epsilon;
+    pc_dtype dtype;
+    pc_dtype parameter_dtype;
+    pc_place source;
+    pc_place result;
+    pc_place weight; /* this and the bias may be absent */
+    pc_place bias;
+} pc_group_norm;
+pc_status pc_add_group_norm(pc_plan *plan, const pc_group_norm *step);

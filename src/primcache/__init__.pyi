@@ -41,6 +41,7 @@ from .ops.activations import softplus as softplus
 from .ops.activations import softplus_ as softplus_
 from .ops.activations import tanh as tanh
 from .ops.activations import tanh_ as tanh_
+from .ops.attention import scaled_dot_product_attention as scaled_dot_product_attention
 from .ops.binary import add as add
 from .ops.binary import add_ as add_
 from .ops.binary import div as div
@@ -64,7 +65,9 @@ from .ops.elementary import log as log
 from .ops.elementary import log_ as log_
 from .ops.elementary import sqrt as sqrt
 from .ops.elementary import sqrt_ as sqrt_
+from .ops.group_norm import group_norm as group_norm
 from .ops.normalization import layer_norm as layer_norm
+from .ops.normalization import rms_norm as rms_norm
 from .ops.products import addmm as addmm
 from .ops.products import bmm as bmm
 from .ops.products import linear as linear

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support.comparison import assert_matches, assert_same_format
+from support.comparison import assert_matches
 from support.dense import (
     activations,
     assert_product,
@@ -19,11 +19,10 @@ from support.dense import (
     sides,
     weight_for,
 )
-from support.outcomes import ISAS, assert_ran_in_onednn, in_our_kernel, on_route, onednn_runs
+from support.outcomes import ISAS, assert_ran_in_onednn, on_route, onednn_runs
 from torch import nn
 
 import primcache
-from primcache.models.layers.attention import attention
 
 halves = st.sampled_from([torch.bfloat16, torch.float16])
 isas = st.sampled_from(ISAS)
@@ -118,24 +117,6 @@ def test_layer_norm(dtype, has_wide_parameters, length, mean):
         actual = primcache.layer_norm(*operands)
     exact = F.layer_norm(input.double(), operands[1], weight.double(), bias.double())
     assert_matches(actual, F.layer_norm(*operands), exact)
-
-
-@pytest.mark.parametrize("mask", [None, torch.randn(9, 9), torch.ones(9, 9).tril().bool()])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_attention(dtype, mask):
-    if onednn_runs(dtype):
-        pytest.skip(f"compiled models leave {dtype} attention to torch on this processor")
-    tensors = torch.randn(2, 9, 3, 4, 8).to(dtype).permute(2, 0, 3, 1, 4)
-    mask = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
-    with in_our_kernel("widened"), poisoned_results():
-        actual = attention(*tensors, mask, None)
-    assert_same_format(actual, F.scaled_dot_product_attention(*tensors, mask))
-    mask = mask.double() if mask is not None and mask.is_floating_point() else mask
-    assert_matches(
-        actual,
-        F.scaled_dot_product_attention(*tensors.double(), mask).to(dtype),
-        check_format=False,
-    )
 
 
 def test_gradients_under_autocast():

@@ -1,20 +1,27 @@
 """Every OpInfo that torch ships for our operators."""
 
+import functools
 import inspect
 import math
 
 import pytest
 import torch
 from support import opinfo
+from support.attention import Call, rounding_of
+from support.calls import NOT_IN_ONEDNN
 from support.comparison import assert_matches, assert_same_bits, softmax_tolerances
 from support.opinfo import INFOS, invoke, label, mapped, name_of, ours
 from support.outcomes import on_route
 from support.pointwise import EVERY_ROUTE, NAMES, OWN_DTYPES
+from torch.testing._internal.common_methods_invocations import wrapper_set_seed
 
 import primcache
 from primcache.ops.table import PUBLIC
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+_ATTENTION = "scaled_dot_product_attention"
+_WITH_OWN_KERNEL = {*NAMES, *NOT_IN_ONEDNN, _ATTENTION}
 
 KNOWN_FAILURES = {}
 """From a label and a dtype to the reason. One that passes fails the suite."""
@@ -25,7 +32,7 @@ def _cases():
         for dtype in opinfo.dtypes_of(info):
             reason = KNOWN_FAILURES.get((label(info), dtype))
             marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
-            has_own_kernel = name_of(info) in NAMES and dtype in OWN_DTYPES
+            has_own_kernel = name_of(info) in _WITH_OWN_KERNEL and dtype in OWN_DTYPES
             for route in EVERY_ROUTE if has_own_kernel else ["onednn"]:
                 name = f"{label(info)}-{dtype}-{route}"
                 yield pytest.param(info, dtype, route, id=name, marks=marks)
@@ -46,6 +53,10 @@ def _tolerances(info, sample, eager):
     if family == "softmax":
         length = sample.input.shape[sample.args[0]] if sample.input.dim() else 1
         return softmax_tolerances(eager.dtype, length, log=name == "log_softmax")
+    if name == _ATTENTION:
+        options = {key: value for key, value in sample.kwargs.items() if key != "dropout_p"}
+        _, rounding = rounding_of(Call(sample.input, *sample.args, **options))
+        return {"atol": 1e-5 + (rounding.max().item() if eager.numel() else 0)}
     if family == "dense" and eager.numel():
         ones, sizes = (mapped(_widened(sample), form) for form in (torch.ones_like, torch.abs))
         for positive in (ones, sizes):
@@ -63,6 +74,8 @@ def _check(info, sample):
     if eager.is_floating_point() and not any(x.is_complex() for x in opinfo.tensors_of(sample)):
         exact, tolerances = invoke(info.op, _widened(sample)), _tolerances(info, sample, eager)
     function = ours(info)
+    if sample.kwargs.get("dropout_p"):
+        function = functools.partial(wrapper_set_seed, function)  # as the OpInfo's own has it
     if _overwrites(sample):
         assert_matches(invoke(function, mapped(sample, torch.clone)), eager, exact, **tolerances)
         return
@@ -137,6 +150,8 @@ def test_most_float32_samples_run_a_plan(route):
     with on_route(route), primcache.record() as recording:
         for info in INFOS:
             if torch.float32 not in info.supported_dtypes("cpu"):
+                continue
+            if route == "onednn" and name_of(info) in NOT_IN_ONEDNN:
                 continue
             for sample in info.reference_inputs("cpu", torch.float32):
                 is_empty = not all(tensor.numel() for tensor in opinfo.tensors_of(sample))

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from support.calls import CALLS, WITH_IN_PLACE_FORM, call
+from support.calls import CALLS, WITH_IN_PLACE_FORM, call, in_their_kernels, without_fallbacks
 from support.outcomes import in_onednn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -39,6 +39,8 @@ VARIANTS = [
     call("conv2d", (1, 3, 4, 4), (4, 3, 3, 3), (4,), (1, 4, 2, 2), activation="silu"),
     call("layer_norm", (2, 3, 4), normalized_shape=(3, 4)),
     call("layer_norm", (2, 6), (6,), normalized_shape=(6,), eps=0.1),
+    call("rms_norm", (2, 3, 4), normalized_shape=(3, 4), eps=0.1),
+    call("group_norm", (2, 4, 3, 2), num_groups=2),
 ]
 
 
@@ -53,9 +55,9 @@ def _derivatives(function, leaves, depth):
     return found
 
 
-def assert_same_derivatives(ours, eager, leaves, depth=2):
+def assert_same_derivatives(ours, eager, leaves, depth=2, guard=None):
     """Against float64, within 1e-4 of each tensor's largest element."""
-    with primcache.override(strict=True):
+    with guard or primcache.override(strict=True):
         actual = _derivatives(ours, leaves, depth)
     wide = [leaf.detach().double().requires_grad_(leaf.requires_grad) for leaf in leaves]
     for found, exact in zip(actual, _derivatives(eager, wide, depth), strict=True):
@@ -77,13 +79,14 @@ def _choices(count):
 def test_first_and_second_derivatives(example):
     for wants in _choices(len(example.shapes)):
         leaves = list(map(torch.Tensor.requires_grad_, example.operands(), wants))
-        assert_same_derivatives(example.ours, example.eager, leaves, _depth(example))
+        guard = without_fallbacks(example)
+        assert_same_derivatives(example.ours, example.eager, leaves, _depth(example), guard)
 
 
 @pytest.mark.parametrize("example", CALLS, ids=str)
 def test_a_backward_pass_that_builds_no_graph_and_a_batched_one(example):
     leaves = example.operands(requires_grad=True)
-    with in_onednn():
+    with in_their_kernels([example]):
         result = example.ours(*leaves)
     expected, seeds = example.eager(*leaves), torch.randn(2, *result.shape)
     for seed, batched in [(seeds[0], False), (seeds, True)]:
@@ -149,9 +152,13 @@ def _notices_write(function, leaves, index):
 def test_a_write_to_a_saved_tensor_is_caught_as_in_eager(example):
     leaves = example.operands(requires_grad=True)
     for index in range(len(leaves) + 1):
-        with primcache.override(strict=True):
+        with without_fallbacks(example):
             caught = _notices_write(example.ours, leaves, index)
-        assert caught == _notices_write(example.eager, leaves, index), index
+        expected = _notices_write(example.eager, leaves, index)
+        if example.name == "scaled_dot_product_attention":
+            # Like eager's flash kernel it saves every operand. Eager's other one saves copies.
+            expected = index < len(leaves)
+        assert caught == expected, index
 
 
 def test_our_write_to_a_tensor_that_torch_saved_is_caught():

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.calls import CALLS, WITH_IN_PLACE_FORM
+from support.calls import BY_OWNER, CALLS, NOT_IN_ONEDNN, WITH_IN_PLACE_FORM, in_their_kernels
 from support.dense import by_torch
 from support.outcomes import in_onednn
 from support.processes import run_python
@@ -32,12 +32,15 @@ def _every(form, examples):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("form", "examples"), [("ours", CALLS), ("in_place", WITH_IN_PLACE_FORM)])
+@pytest.mark.parametrize(
+    ("form", "examples"),
+    [*(("ours", each) for each in BY_OWNER.values()), ("in_place", WITH_IN_PLACE_FORM)],
+)
 def test_every_operator_compiles_into_one_graph_with_its_gradients(form, examples, backend):
     operands = [example.operands(requires_grad=True) for example in examples]
     compiled = torch.compile(_every(form, examples), backend=backend, fullgraph=True)
     compiled(operands)
-    with in_onednn(len(examples)):
+    with in_their_kernels(examples):
         results = compiled(operands)
     found = []
     for values in (results, _every("eager", examples)(operands)):
@@ -155,17 +158,18 @@ def test_an_exported_program_can_be_saved_and_runs_in_onednn(strict):
     torch.testing.assert_close(*gradients)
 
 
-def test_every_operator_exports():
+@pytest.mark.parametrize("examples", BY_OWNER.values(), ids=BY_OWNER)
+def test_every_operator_exports(examples):
     class Everything(torch.nn.Module):
-        forward = staticmethod(_every("ours", CALLS))
+        forward = staticmethod(_every("ours", examples))
 
-    operands = [example.operands() for example in CALLS]
+    operands = [example.operands() for example in examples]
     program = torch.export.export(Everything(), (operands,))
     targets = {str(node.target) for node in program.graph.nodes}
-    assert targets >= {f"primcache.{name}.default" for name in PUBLIC}
-    with in_onednn(len(CALLS)):
+    assert targets >= {f"primcache.{example.name}.default" for example in examples}
+    with in_their_kernels(examples):
         results = program.module()(operands)
-    torch.testing.assert_close(results, _every("eager", CALLS)(operands))
+    torch.testing.assert_close(results, _every("eager", examples)(operands))
 
 
 def _exported(function, *operands):
@@ -220,7 +224,7 @@ def test_opcheck(example):
     (node,) = (node for node in graph.nodes if node.op == "call_function")
     seen = torch.fx.node.map_arg(node.args, given.get)
     seen = [list(value) if isinstance(value, list) else value for value in seen]
-    with primcache.override(route="onednn"):
+    with primcache.override(route="fastest" if example.name in NOT_IN_ONEDNN else "onednn"):
         verdicts = torch.library.opcheck(getattr(torch.ops.primcache, example.name).default, seen)
     assert set(verdicts.values()) == {"SUCCESS"}
 

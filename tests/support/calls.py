@@ -1,12 +1,16 @@
 """One ordinary call of every operator, for tests that go over the whole table."""
 
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from support.dense import by_torch
+from support.outcomes import in_onednn
 
 import primcache
 from primcache.ops.table import PUBLIC
+
+NOT_IN_ONEDNN = ("rms_norm", "group_norm")
 
 
 class Call(NamedTuple):
@@ -57,6 +61,9 @@ _BY_NAME = {
         call("conv2d", (2, 3, 5, 4), (4, 3, 3, 2), (4,)),
         call("conv3d", (2, 2, 3, 3, 3), (4, 2, 2, 2, 2), (4,)),
         call("layer_norm", (3, 5), (5,), (5,), normalized_shape=(5,)),
+        call("rms_norm", (3, 5), (5,), normalized_shape=(5,)),
+        call("group_norm", (2, 6, 3), (6,), (6,), num_groups=2),
+        call("scaled_dot_product_attention", (2, 3, 4), (2, 5, 4), (2, 5, 6), (3, 5)),
     ]
 }
 CALLS = [
@@ -64,3 +71,27 @@ CALLS = [
     for name, op in PUBLIC.items()
 ]
 WITH_IN_PLACE_FORM = [example for example in CALLS if hasattr(primcache, f"{example.name}_")]
+BY_OWNER = {
+    "onednn": [example for example in CALLS if example.name not in NOT_IN_ONEDNN],
+    "ours": [example for example in CALLS if example.name in NOT_IN_ONEDNN],
+}
+
+
+@contextmanager
+def in_their_kernels(examples):
+    """Asserts that the block runs these in oneDNN, or in our kernels if oneDNN has none of them."""
+    if not all(example.name in NOT_IN_ONEDNN for example in examples):
+        with in_onednn(len(examples)):
+            yield
+        return
+    with primcache.record() as recording:
+        yield
+    expected = [f"primcache:{example.name}" for example in examples]
+    assert [event.impl for event in recording.events] == expected
+
+
+def without_fallbacks(example):
+    """Strict where oneDNN has the operator. Otherwise the block must make just that one call."""
+    if example.name in NOT_IN_ONEDNN:
+        return in_their_kernels([example])
+    return primcache.override(strict=True)

@@ -34,6 +34,7 @@ class _Loops(NamedTuple):
     metas: Sequence[Meta | None]
     """As the steps see them: the operands by slot, a new result, and any destination."""
     is_resizable: bool
+    fixed_dims: int
 
 
 class _Facts(NamedTuple):
@@ -148,11 +149,13 @@ def know(
         metas += [None] * (RESULT.slot - len(metas))
         for slot, stage in enumerate(solution.stages):
             metas[slot] = stage.copy if stage else metas[slot]
-        order = result.order
-        is_dense = result == Meta.dense(result.shape, result.dtype, order)
+        written = solution.computed or result
+        order = written.order
+        is_dense = written is result and result == Meta.dense(result.shape, result.dtype, order)
         is_resizable = is_dense and not prepares and not flags and (out is None or fits)
         plan = native.Plan(solution.steps)
-        loops = _Loops(plan, order, solution.axis, [*metas, result, out], is_resizable)
+        metas += written, out
+        loops = _Loops(plan, order, solution.axis, metas, is_resizable, solution.fixed_dims)
 
     facts = _Facts(
         flags,

@@ -85,6 +85,8 @@ class Solution(NamedTuple):
     """
     axis: int = -1
     """The dimension along which sizeless steps reduce, if any."""
+    fixed_dims: int = 0
+    """How many of the last dimensions must keep their sizes for a sizeless solution to hold."""
 
 
 class Candidate(NamedTuple):

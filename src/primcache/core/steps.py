@@ -127,6 +127,46 @@ class Mask(NamedTuple):
     grid: Grid
 
 
+class Attention(NamedTuple):
+    isa: int
+    threads: int
+    query: Meta
+    key: Meta
+    value: Meta
+    mask: Meta | None
+    result: Meta
+    scale: float
+    is_causal: bool
+
+
+class RmsNorm(NamedTuple):
+    isa: int
+    threads: int
+    source: Typed
+    weight: Typed
+    result: Typed
+    epsilon: float
+    rounds_before_weight: bool
+    adds_one_to_weight: bool
+
+
+class GroupNorm(NamedTuple):
+    isa: int
+    threads: int
+    images: int
+    channels: int
+    positions: int
+    groups: int
+    is_channels_last: bool
+    epsilon: float
+    dtype: DType
+    parameter_dtype: DType
+    source: Place
+    result: Place
+    weight: Place
+    bias: Place
+
+
 class Softmax(NamedTuple):
     isa: int
     threads: int
@@ -253,7 +293,7 @@ class Rescale(NamedTuple):
 
 _Move = Copy | Fill | Mask | Convert | Pack
 _Kernel = Softmax | Pointwise | Moments | Stream | Winograd | Product | Quantize | Rescale
-Step = Onednn | CheckMoments | _Move | _Kernel
+Step = Onednn | CheckMoments | _Move | _Kernel | Attention | RmsNorm | GroupNorm
 
 
 class Guard(NamedTuple):

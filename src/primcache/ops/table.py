@@ -7,6 +7,7 @@ from primcache.ops import (
     binary,
     convolution,
     elementary,
+    group_norm,
     normalization,
     pooling,
     products,
@@ -14,7 +15,7 @@ from primcache.ops import (
 )
 
 _POINTWISE = softmax, activations, elementary, binary
-_FAMILIES = *_POINTWISE, products, convolution, normalization, attention, pooling
+_FAMILIES = *_POINTWISE, products, convolution, normalization, group_norm, attention, pooling
 
 OPERATORS: dict[str, Operator] = {op.name: op for family in _FAMILIES for op in family.OPERATORS}
 PUBLIC = {name: op for name, op in OPERATORS.items() if op.gradient}

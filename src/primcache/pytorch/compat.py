@@ -26,6 +26,7 @@ has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 """Whether a ``torch.func`` transform is active."""
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+has_flash_attention: Callable[[], bool] = _C._get_flash_sdp_enabled
 without_function_modes = _C.DisableTorchFunction
 hidden_from_dynamo = _disable_dynamo
 native_functions = _C._nn
@@ -113,7 +114,7 @@ def convolution_format(input: Tensor, weight: Tensor, *options: Any) -> torch.me
 
 def looks_channels_last(images: Tensor) -> bool:
     """How torch's kernels take a tensor whose gaps or sizes of 1 leave room for doubt."""
-    return suggest_memory_format(images) == torch.channels_last
+    return suggest_memory_format(images) != torch.contiguous_format
 
 
 def is_fake(value: object) -> bool:

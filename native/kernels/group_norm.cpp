@@ -1,0 +1,248 @@
+// Group normalisation. Each piece of a group that fits the cache is summed twice, the second time
+// about its own rough mean, and the pieces are merged in double precision. So a mean far from zero
+// costs no accuracy.
+#include <atomic>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/builds.hpp"
+#include "kernels/shares.hpp"
+#include "kernels/tiles.hpp"
+
+namespace primcache::PC_ISA {
+namespace {
+
+constexpr int64_t piece_elements = 2048; // of a channels-first group
+// A slab is some positions of a channels-last image, and a band those that are summed in registers.
+constexpr int64_t slab_elements = 32768, least_slab_rows = 32, most_slab_rows = 256, band_rows = 8;
+
+struct Moments {
+    double count = 0, mean = 0, squares = 0; // the squares are of the distances from the mean
+
+    static Moments about(double pivot, double count, double sum, double squares) {
+        return {count, pivot + sum / count, squares - sum * sum / count};
+    }
+
+    void merge(const Moments &other) {
+        const double distance = other.mean - mean, share = other.count / (count + other.count);
+        squares += other.squares + distance * distance * count * share;
+        mean += distance * share;
+        count += other.count;
+    }
+};
+
+// A channel's result is (x - centre) * scale + shift.
+struct Line {
+    float centre, scale, shift;
+};
+
+template <pc_dtype dtype> Moments moments_of(const char *from, int64_t length) {
+    // Calls add(part, x - pivot) for each vector. Lanes past the end have 0.
+    const auto pass = [&](float pivot, auto add) {
+        int64_t done = 0;
+        for (; done + 4 * lanes <= length; done += 4 * lanes)
+            for (int part = 0; part < 4; ++part)
+                add(part,
+                    Format<dtype>::read(from + (done + part * lanes) * bytes_of(dtype)) - pivot);
+        for_each_vector(length - done, [&](int64_t at, int count) {
+            const Vector x = read_adjacent<dtype>(from + (done + at) * bytes_of(dtype), count);
+            add(0, first_lanes(count) ? x - pivot : Vector{});
+        });
+    };
+    const auto total = [](Vector(&x)[4]) { return sum_of_lanes((x[0] + x[1]) + (x[2] + x[3])); };
+    Vector rough[4] = {}, sums[4] = {}, squares[4] = {};
+    pass(0, [&](int part, Vector x) { rough[part] += x; });
+    const float pivot = total(rough) / float(length);
+    pass(pivot, [&](int part, Vector x) {
+        sums[part] += x;
+        squares[part] = fused(x, x, squares[part]);
+    });
+    return Moments::about(pivot, length, total(sums), total(squares));
+}
+
+template <pc_dtype dtype> class GroupNorm final : public Step {
+  public:
+    explicit GroupNorm(const pc_group_norm &spec)
+        : spec_(spec), members_(spec.channels / spec.groups),
+          threads_(threads_for(spec.images * spec.channels * spec.positions, spec.threads)),
+          slab_rows_(std::clamp(slab_elements / spec.channels, least_slab_rows, most_slab_rows)),
+          slabs_((spec.positions + slab_rows_ - 1) / slab_rows_),
+          padded_((spec.channels + 15) / 16 * 16) {}
+
+    int64_t workspace_bytes(const Nest *) const override {
+        if (!spec_.is_channels_last) return 0;
+        return arrays_bytes() + spec_.images * slabs_ * spec_.groups * sizeof(Moments);
+    }
+
+    void run(Frame &frame) const override {
+        std::atomic<bool> is_special{false};
+        const auto share = [&](int64_t count, auto is_plain) {
+            for_each_share(count, threads_, [&](int64_t begin, int64_t end, int thread) {
+                if (!(this->*is_plain)(frame, begin, end, thread)) is_special = true;
+            });
+        };
+        if (spec_.is_channels_last) {
+            for_each_share(spec_.images * slabs_, threads_,
+                           [&](int64_t begin, int64_t end, int thread) {
+                               for (; begin < end; ++begin) measure_slab(frame, begin, thread);
+                           });
+            share(spec_.images * slabs_, &GroupNorm::write_slabs);
+        } else {
+            share(spec_.images * spec_.groups, &GroupNorm::run_groups);
+        }
+        frame.needs_repair |= is_special;
+    }
+
+  private:
+    static constexpr int64_t bytes = bytes_of(dtype);
+
+    // Calls put(channel, line) for a group's channels. False if eager may meet NaN or overflow,
+    // where its answer depends on the layout.
+    template <typename Put>
+    bool for_each_line(const Frame &frame, int64_t group, const Moments &moments, Put put) const {
+        const auto parameter = [&](pc_place place, int64_t channel, float absent) {
+            if (place.slot == PC_ABSENT) return absent;
+            return with_constant(spec_.parameter_dtype, [&](auto stored) {
+                return read_repeated<stored>(frame.at(place) + channel * bytes_of(stored))[0];
+            });
+        };
+        const double variance = std::max(moments.squares, 0.0) / moments.count;
+        const double factor = 1 / std::sqrt(variance + spec_.epsilon);
+        const float centre = float(moments.mean);
+        bool is_plain = moments.squares + moments.mean * moments.mean * moments.count < 0x1p120;
+        for (int64_t channel = group * members_; channel < (group + 1) * members_; ++channel) {
+            const double scale = factor * parameter(spec_.weight, channel, 1);
+            const double shift =
+                parameter(spec_.bias, channel, 0) - (moments.mean - centre) * scale;
+            is_plain &= std::abs(scale) + std::abs(shift) < 0x1p60;
+            put(channel, Line{centre, float(scale), float(shift)});
+        }
+        return is_plain;
+    }
+
+    [[gnu::flatten]] bool run_groups(const Frame &frame, int64_t begin, int64_t end, int) const {
+        const int64_t positions = spec_.positions, length = members_ * positions;
+        bool is_plain = true;
+        for (int64_t at = begin; at < end; ++at) {
+            const char *from = frame.at(spec_.source) + at * length * bytes;
+            char *to = frame.at(spec_.result) + at * length * bytes;
+            Moments moments;
+            for (int64_t done = 0; done < length; done += piece_elements)
+                moments.merge(moments_of<dtype>(from + done * bytes,
+                                                std::min(piece_elements, length - done)));
+            is_plain &= for_each_line(frame, at % spec_.groups, moments, [&](int64_t, Line line) {
+                for_each_vector(positions, [=](int64_t column, int count) {
+                    const Vector x = read_adjacent<dtype>(from + column * bytes, count);
+                    const Vector y = fused(x - line.centre, splat(line.scale), splat(line.shift));
+                    write_adjacent<dtype>(to + column * bytes, y, count);
+                });
+                from += positions * bytes;
+                to += positions * bytes;
+            });
+        }
+        return is_plain;
+    }
+
+    // The workspace has three arrays of channels for each thread, then each slab's moments by
+    // group.
+    int64_t arrays_bytes() const {
+        return std::min<int64_t>(threads_, spec_.images * slabs_) * 3 * padded_ * 4;
+    }
+    float *arrays_of(const Frame &frame, int thread) const {
+        return reinterpret_cast<float *>(frame.workspace) + thread * 3 * padded_;
+    }
+    Moments *moments_at(const Frame &frame, int64_t slab) const {
+        return reinterpret_cast<Moments *>(frame.workspace + arrays_bytes()) + slab * spec_.groups;
+    }
+
+    int64_t rows_in(int64_t slab) const {
+        return std::min(slab_rows_, spec_.positions - slab % slabs_ * slab_rows_);
+    }
+    int64_t offset_of(int64_t slab) const {
+        const int64_t row = slab / slabs_ * spec_.positions + slab % slabs_ * slab_rows_;
+        return row * spec_.channels * bytes;
+    }
+
+    [[gnu::flatten]] void measure_slab(const Frame &frame, int64_t slab, int thread) const {
+        const int64_t rows = rows_in(slab), channels = spec_.channels, pitch = channels * bytes;
+        const char *const from = frame.at(spec_.source) + offset_of(slab);
+        float *const pivots = arrays_of(frame, thread);
+        float *const sums = pivots + padded_, *const squares = sums + padded_;
+        const auto pass = [&] {
+            std::fill_n(sums, 2 * padded_, 0.f);
+            for (int64_t band = 0; band < rows; band += band_rows)
+                for_each_vector(channels, [&](int64_t channel, int count) {
+                    const Vector pivot = load(pivots + channel);
+                    Vector sum = {}, square = {};
+                    for (int64_t row = band; row < std::min(rows, band + band_rows); ++row) {
+                        const char *const at = from + row * pitch + channel * bytes;
+                        const Vector x = read_adjacent<dtype>(at, count) - pivot;
+                        sum += x;
+                        square = fused(x, x, square);
+                    }
+                    store(sums + channel, load(sums + channel) + sum);
+                    store(squares + channel, load(squares + channel) + square);
+                });
+        };
+        std::fill_n(pivots, padded_, 0.f);
+        pass();
+        // One pivot for a whole group lets its channels' sums simply be added.
+        const auto of_group = [&](const float *values, int64_t group) {
+            return std::accumulate(values + group * members_, values + (group + 1) * members_, 0.0);
+        };
+        const double count = double(rows) * members_;
+        for (int64_t group = 0; group < spec_.groups; ++group)
+            std::fill_n(pivots + group * members_, members_, float(of_group(sums, group) / count));
+        pass();
+        for (int64_t group = 0; group < spec_.groups; ++group)
+            moments_at(frame, slab)[group] = Moments::about(
+                pivots[group * members_], count, of_group(sums, group), of_group(squares, group));
+    }
+
+    [[gnu::flatten]] bool write_slabs(const Frame &frame, int64_t begin, int64_t end,
+                                      int thread) const {
+        float *const centres = arrays_of(frame, thread);
+        float *const scales = centres + padded_, *const shifts = scales + padded_;
+        const int64_t channels = spec_.channels;
+        bool is_plain = true;
+        for (int64_t slab = begin; slab < end; ++slab) {
+            const bool starts_image = slab == begin || slab % slabs_ == 0;
+            for (int64_t group = 0; starts_image && group < spec_.groups; ++group) {
+                Moments moments;
+                for (int64_t part = 0; part < slabs_; ++part)
+                    moments.merge(moments_at(frame, slab / slabs_ * slabs_ + part)[group]);
+                is_plain &= for_each_line(frame, group, moments, [&](int64_t channel, Line line) {
+                    centres[channel] = line.centre;
+                    scales[channel] = line.scale;
+                    shifts[channel] = line.shift;
+                });
+            }
+            const char *const from = frame.at(spec_.source) + offset_of(slab);
+            char *const to = frame.at(spec_.result) + offset_of(slab);
+            for_each_vector({rows_in(slab), channels}, [=](int64_t row, int64_t channel,
+                                                           int count) {
+                const int64_t at = (row * channels + channel) * bytes;
+                const Vector x = read_adjacent<dtype>(from + at, count) - load(centres + channel);
+                const Vector y = fused(x, load(scales + channel), load(shifts + channel));
+                write_adjacent<dtype>(to + at, y, count);
+            });
+        }
+        return is_plain;
+    }
+
+    pc_group_norm spec_;
+    int64_t members_; // the channels of one group
+    int threads_;
+    int64_t slab_rows_, slabs_; // of one image
+    int64_t padded_;            // the channels, up to whole cache lines of floats
+};
+
+} // namespace
+
+std::unique_ptr<Step> make_step(const pc_group_norm &spec) {
+    return with_constant(spec.dtype, [&](auto dtype) -> std::unique_ptr<Step> {
+        return std::make_unique<GroupNorm<dtype>>(spec);
+    });
+}
+
+} // namespace primcache::PC_ISA

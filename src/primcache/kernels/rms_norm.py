@@ -1,0 +1,62 @@
+"""RMS normalisation, by a sizeless kernel of our own. oneDNN 3.2 has none."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from primcache.core import steps
+from primcache.core.dtypes import FLOAT32
+from primcache.core.front import MOST_LOOPS
+from primcache.core.layout import Dims, Meta
+from primcache.core.operator import Candidate, Solution, Stage, stage_unless_matching
+from primcache.core.steps import RESULT, Steps, Typed
+from primcache.kernels import processor
+
+
+class RmsNorm(NamedTuple):
+    source: Meta
+    weight: Meta | None
+    shape: Dims
+    """The last dimensions, over which it normalises."""
+    epsilon: float
+    style: str
+    result: Meta
+    threads: int
+
+    @property
+    def family(self) -> bool:
+        return self.weight is not None
+
+
+def _by_our_kernel(problem: RmsNorm) -> Solution:
+    source, weight, shape, epsilon, style, result, threads = problem
+    axis = len(source.shape) - len(shape)
+    has_rows = Meta(shape, source.strides[axis:], source.dtype).is_dense_in(range(len(shape)))
+    stages = [None if has_rows else Stage(Meta.dense(source.shape, source.dtype)), None]
+    weight_dtype = source.dtype if weight and weight.dtype == source.dtype else FLOAT32
+    if weight:
+        stages[1] = stage_unless_matching(weight, Meta.dense(shape, weight_dtype))
+    step = steps.RmsNorm(
+        processor.isa(),
+        threads,
+        Typed(0, source.dtype),
+        Typed(1, weight_dtype) if weight else Typed(),
+        Typed(RESULT.slot, result.dtype),
+        epsilon,
+        rounds_before_weight=style == "llama",
+        adds_one_to_weight=style == "gemma",
+    )
+    written = Meta.dense(result.shape, result.dtype)
+    return Solution(
+        Steps(step),
+        tuple(stages),
+        computed=None if written.matches(result) else written,
+        is_sizeless=True,
+        axis=axis,
+        fixed_dims=len(shape),
+    )
+
+
+CANDIDATES = (
+    Candidate("primcache:rms_norm", _by_our_kernel, lambda it: len(it.result.shape) <= MOST_LOOPS),
+)

@@ -12,8 +12,10 @@ from support.pointwise import NAMES, SOFTMAXES, Call, plain_call
 import primcache
 
 X = torch.linspace(-2, 2, 12).view(3, 4)
+# A torch that still has named tensors takes a string for the name of a dimension.
+NO_INDEX = [0] if hasattr(torch.Tensor, "refine_names") else "0"
 INVALID = [
-    *(Call(name, (X,), {"dim": dim}) for name in SOFTMAXES for dim in (2, -3, 1.0, True, "0")),
+    *(Call(name, (X,), {"dim": dim}) for name in SOFTMAXES for dim in (2, -3, 1.0, True, NO_INDEX)),
     Call("softmax", (X.long(),), {"dim": 1}),
     Call("softmax", (X,), {"dim": 1, "dtype": torch.int32}),
     Call("softmax", (X,), {"dim": 1, "dtype": "float32"}),

@@ -138,7 +138,7 @@ def test_what_must_not_be_fused_stays_right(compare, function, calls):
     ("make", "make_input", "calls"),
     [
         (small_models.bert, lambda size: torch.randint(99, (2, size)), 2 * 7 + 2),
-        (small_models.gpt2, lambda size: torch.randint(99, (2, size)), 2 * 6 + 2),
+        (small_models.gpt2, lambda size: torch.randint(99, (2, size)), 2 * 7 + 2),
         (small_models.resnet, lambda size: torch.randn(2, 3, size + 40, size + 51), 13),
     ],
 )

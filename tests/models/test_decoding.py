@@ -41,7 +41,7 @@ def test_either_route_decodes_eagers_tokens(entry):
         primcache.optimize(model)
     else:
         model.forward = torch.compile(model.forward, backend="primcache", dynamic=True)
-    calls = 4 * (9 if entry == "optimize" else 8)
+    calls = 4 * 9
     for route in (streamed(1 + 3 * 5), in_onednn(calls), streamed(1 + 3 * 5)):
         with route:
             actual = decode()

@@ -42,7 +42,7 @@ def test_distilgpt2_decodes_the_same_tokens(entry):
         primcache.optimize(model)
     else:
         model.forward = torch.compile(model.forward, backend="primcache", dynamic=True)
-    with in_onednn(20 * (44 if entry == "optimize" else 38)):
+    with in_onednn(20 * 44):
         assert torch.equal(model.generate(**prompt, **options), expected)
     with streamed(1 + 19 * 25):  # of the prompt's products, only the head has a single row
         assert torch.equal(model.generate(**prompt, **options), expected)

@@ -262,3 +262,14 @@ def test_the_backend_takes_causal_grouped_and_single_query_attention(route, dtyp
         with ran_on(route):
             actual = compiled(query, key, value, is_causal=queries > 1)
         assert_attention(actual, Call(query, key, value, None, queries > 1, enable_gqa=True))
+
+
+def test_the_backend_keeps_the_layout_of_a_graph_without_flash_attention():
+    def model(*operands):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(*operands).view(-1)
+
+    torch._dynamo.reset()
+    operands = [torch.randn(2, 9, 4, 8).transpose(1, 2) for _ in range(3)]
+    actual = torch.compile(model, backend="primcache")(*operands)
+    assert_same_bits(actual, model(*operands))

@@ -49,8 +49,10 @@ def _lower(node: Node) -> None:
     mask = nodes.example(bound["attn_mask"])
     # A subclass, such as a causal bias, has its own kernel.
     is_plain = mask is None or (compat.is_fake(mask) and mask.dim() > 1 and not mask.requires_grad)
-    # The result is laid out as eager's is while that may choose its flash kernel.
-    if is_plain and compat.has_flash_attention():
+    # Where torch's flash kernel could run, primcache lays out the result as that does: like the
+    # query. A graph that has turned the kernel off may count on another layout.
+    suits_flash = len(query.shape) == len(result.shape) == 4 and key.shape == value.shape
+    if is_plain and (not suits_flash or result.is_dense_in(query.order)):
         nodes.replace(node, attention, *arguments)
 
 

@@ -56,8 +56,8 @@ def _packed_weight(*arguments: Any) -> Any:
     return _unpickle("primcache.runtime.packing", *arguments)
 
 
-def _optimized_module(version: int, original: type) -> Any:
-    module = _unpickle("primcache.models.modules", version, original)
+def _optimized_module(version: int, original: type, *options: Any) -> Any:
+    module = _unpickle("primcache.models.modules", version, original, *options)
     # ``weights_only`` restores the state of allowed classes only. The caller allowed the original.
     if type(module) is not original:
         name = f"primcache.optimized.{original.__module__}.{original.__qualname__}"

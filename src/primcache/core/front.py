@@ -77,7 +77,7 @@ class _Module(Protocol):
         """
 
     def matches_stamp(
-        self, stamp: Stamp, parameters: Sequence[Any], statistics: Sequence[Any], /
+        self, stamp: Stamp | None, parameters: Sequence[Any], statistics: Sequence[Any], /
     ) -> bool:
         """Whether all that the stamp has is still so, bit for bit."""
 

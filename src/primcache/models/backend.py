@@ -13,6 +13,7 @@ from primcache.models import registry
 from primcache.models.graph import channels, fuse, gather, nodes, projections, simplify
 from primcache.models.layers import LAYERS
 from primcache.pytorch.compat import is_erased
+from primcache.pytorch.packing import Precision, check_precision
 
 
 def _lower_layers(graph: Graph) -> None:
@@ -23,6 +24,13 @@ def _lower_layers(graph: Graph) -> None:
                     layer.lower(node)
 
 
+def _set_precision(graph: Graph, precision: Precision | None) -> None:
+    """For each layer with a packed weight, unless `optimize` has given it one."""
+    for node in graph.nodes:
+        if precision and node.target in LAYERS and LAYERS[node.target].source:
+            node.kwargs = {"precision": precision, **node.kwargs}
+
+
 _PASSES = (
     simplify.drop_idle_dropout,
     simplify.recognise_gelu,
@@ -31,11 +39,10 @@ _PASSES = (
     projections.join_projections,
     channels.keep_channels_last,
     simplify.drop_float_inputs,
-    gather.gather_runs,
 )
 
 
-_OPTIONS: frozenset[str] = frozenset()
+_OPTIONS: frozenset[str] = frozenset({"precision"})
 """The keys of ``options=`` that mean something here."""
 
 
@@ -64,10 +71,14 @@ def compile_graph(
     to tune.
     """
     _warn_of_unknown(options or {})
+    precision: Any = (options or {}).get("precision")
+    check_precision(precision)
     registry.watch_optimizers()
     given = module.graph.find_nodes(op="placeholder")
     for rewrite in _PASSES:
         rewrite(module.graph)
+    _set_precision(module.graph, precision)
+    gather.gather_runs(module.graph)
     module.graph.lint()
     module.recompile()
     forward, is_read = module.forward, [not is_erased(node) for node in given]

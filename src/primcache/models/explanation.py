@@ -2,33 +2,98 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import nn
 
 from primcache.core import library
+from primcache.core.dtypes import FLOATS
 from primcache.models import modules, registry
+from primcache.models.frozen import contents_of
 from primcache.models.modules import Optimized
 from primcache.models.optimization import walk
 from primcache.pytorch import compat
+from primcache.pytorch.packing import Precision
 from primcache.pytorch.tensors import dtype_of
 
 
-def explain(model: nn.Module) -> str:
-    """A table of the model's layers: taken or left, why, and the bytes packed so far."""
-    rows = []
-    seen = set()
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    kind: str
+    taken: bool
+    reason: str
+    """Why it was left, or what there is to know about a layer that was taken."""
+    precision: Precision | None
+    """Of its products; None for its weight's own dtype."""
+    nbytes: int
+    """Of its weight in kernels' formats, so far."""
+
+
+class Explanation(str):
+    """The text, which also has its rows as `layers`."""
+
+    layers: tuple[LayerReport, ...] = ()
+
+
+def explain(model: nn.Module) -> Explanation:
+    """A table of the model's layers: taken or left, why, their precision and the bytes packed."""
+    reports = {}
     for name, module, parent in walk(model):
-        if module in seen or _is_container(module):
-            continue
-        seen.add(module)
-        reason = _why_left(module, parent)
-        verdict = ("left", reason) if reason else ("taken", _weight_note(module))
-        rows.append((name or "(model)", type(module).__name__, *verdict))
-    taken = sum(row[2] == "taken" for row in rows)
-    packed = registry.packed_bytes(model.parameters())
-    widths = [max(len(row[column]) for row in rows) for column in range(3)] + [0]
+        if module not in reports and not _is_container(module):
+            reports[module] = _report(name or "(model)", module, parent)
+    rows = [
+        (it.name, it.kind, "taken" if it.taken else "left", _dtype_name(it, module), _note(it))
+        for module, it in reports.items()
+    ]
+    taken, packed = (
+        sum(it.taken for it in reports.values()),
+        registry.packed_bytes(model.parameters()),
+    )
+    widths = [max(len(row[column]) for row in rows) for column in range(4)] + [0]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([f"{taken} taken, {len(rows) - taken} left, {packed:,} bytes packed", *lines])
+    heading = f"{taken} taken, {len(rows) - taken} left, {packed:,} bytes packed"
+    text = Explanation("\n".join([heading, *lines]))
+    text.layers = tuple(reports.values())
+    return text
+
+
+def _report(name: str, module: nn.Module, parent: nn.Module | None) -> LayerReport:
+    kind, why_left = type(module).__name__, _why_left(module, parent)
+    if not modules.storage_of(module):
+        return LayerReport(name, kind, not why_left, why_left or "", None, 0)
+    weight: Any = module.weight
+    asked = getattr(module, "_primcache_precision", None)
+    packed = registry.packed_forms([weight])
+    nbytes = sum(each.nbytes for each in packed)
+    precision = next((each.precision for each in packed if each.precision), asked)
+    notes = [why_left] if why_left else []
+    if precision == "int8" and weight.dim() > 2:
+        precision = None
+        notes.append("convolutions keep their dtype under int8")
+    if why_left:
+        precision = precision if packed else None
+    elif contents_of(weight):
+        notes.append("frozen")
+    elif type(weight) is not nn.Parameter or weight.is_inference():
+        precision = None
+        notes.append("read afresh: its weight has no version counter or is no plain parameter")
+    elif not nbytes:
+        notes.append("packs at its first use without gradients")
+    return LayerReport(name, kind, not why_left, "; ".join(notes), precision, nbytes)
+
+
+def _dtype_name(report: LayerReport, module: Any) -> str:
+    if not (report.taken or report.nbytes) or not modules.storage_of(module):
+        return ""
+    return report.precision or dtype_of(module.weight.dtype).name
+
+
+def _note(report: LayerReport) -> str:
+    packed = f"{report.nbytes:,} bytes packed" if report.nbytes else ""
+    return "; ".join(filter(None, (packed, report.reason)))
 
 
 def _is_container(module: nn.Module) -> bool:
@@ -52,9 +117,9 @@ def _why_left(module: nn.Module, parent: nn.Module | None) -> str | None:
     for weight in module.parameters(recurse=False):
         if not weight.is_cpu:
             return f"its weight is on {weight.device}"
-        if not library.runs(dtype_of(weight.dtype)):
-            return f"oneDNN has no {weight.dtype} here"
-    return None
+        if dtype_of(weight.dtype) not in FLOATS:
+            return f"no kernel computes in {weight.dtype}"
+    return None if library.loaded() else "no usable oneDNN was found"
 
 
 def _takes_fast_path(layer: nn.TransformerEncoderLayer) -> bool:
@@ -71,13 +136,3 @@ def _takes_fast_path(layer: nn.TransformerEncoderLayer) -> bool:
         and layer.norm1.eps == layer.norm2.eps
         and not any(map(compat.has_forward_hooks, layer.modules()))
     )
-
-
-def _weight_note(module: nn.Module) -> str:
-    weight = getattr(module, "weight", None)
-    if weight is None or isinstance(module, nn.LayerNorm):
-        return ""
-    if type(weight) is not nn.Parameter or weight.is_inference():
-        return "read afresh: its weight has no version counter or is no plain parameter"
-    packed = registry.packed_bytes([weight])
-    return f"{packed:,} bytes packed" if packed else "packs at its first use without gradients"

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from primcache.models import modules, registry
+from primcache.models import freezing, modules, registry
+from primcache.models.frozen import contents_of
 from primcache.models.modules import Optimized
+from primcache.pytorch.packing import Precision, check_precision
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,13 +25,26 @@ def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
         yield name, module, named[name.rpartition(".")[0]] if name else None
 
 
-def optimize(model: Model, *, exclude: Iterable[str] = ()) -> Model:
+def optimize(
+    model: Model,
+    *,
+    exclude: Iterable[str] = (),
+    precision: Precision | None = None,
+    freeze: bool = False,
+) -> Model:
     """Moves a model's linear layers, convolutions, layer norms and some activations onto primcache.
 
     Works in place and returns the model. Weights are packed at their first use without gradients.
     `exclude` has names, as in ``named_modules()``, or glob patterns; those modules and all inside
     them are left alone. After a sparse write that torch can't see, call `refresh`.
+
+    `precision` says how products are stored and computed: in their weights' own dtype, in
+    ``"bfloat16"``, or in ``"int8"``, which convolutions don't take up. `freeze` packs at once, and
+    releases the plain weights: the model then takes no write or gradient until `restore`.
     """
+    check_precision(precision)
+    if not isinstance(freeze, bool):
+        raise TypeError(f"freeze must be True or False, got {freeze!r}")
     found = list(walk(model))
     left: set[nn.Module] = set()
     for pattern in [exclude] if isinstance(exclude, str) else exclude:
@@ -41,17 +56,32 @@ def optimize(model: Model, *, exclude: Iterable[str] = ()) -> Model:
                 f"got {pattern!r}"
             )
         left.update(inner for module in matches for inner in module.modules())
-    for _, module, parent in found:
-        if module in left or isinstance(module, Optimized) or not modules.is_known(module):
-            continue
-        if modules.obstacle(module, parent) is None:
-            module.__class__ = modules.optimized_class(type(module))
+    taken = {
+        module
+        for _, module, parent in found
+        if module not in left and modules.is_known(module) and not modules.obstacle(module, parent)
+    }
+    frozen = {module for module in taken if contents_of(getattr(module, "weight", None))}
+    for module in frozen:
+        if precision not in (None, has := module._primcache_precision):
+            raise ValueError(
+                f"expected precision={has!r}, at which the model is frozen, got {precision!r}: "
+                "call primcache.restore(model) first"
+            )
+    for module in taken - frozen:
+        if getattr(module, "_primcache_precision", precision) != precision:
+            registry.forget(module.parameters(recurse=False))
+        modules.take(module, precision)
+    if freeze:
+        freezing.freeze(model, taken)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Undoes `optimize`, and frees the packed weights."""
-    for _, module, _ in walk(model):
+    """Undoes `optimize`, and frees the packed weights. Frozen ones become parameters again."""
+    found = list(walk(model))
+    freezing.thaw(model)
+    for _, module, _ in found:
         cls: Any = type(module)
         if not isinstance(module, Optimized):
             continue

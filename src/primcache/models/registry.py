@@ -10,7 +10,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +19,11 @@ from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from primcache.core import library
+from primcache.core.dtypes import FLOATS
 from primcache.core.front import Stamp, front
+from primcache.models.frozen import contents_of
 from primcache.pytorch import compat
-from primcache.pytorch.packing import PackedWeight
+from primcache.pytorch.packing import PackedWeight, Precision
 from primcache.pytorch.tensors import dtype_of, meta_of, over
 
 
@@ -33,6 +35,7 @@ class Derivation(NamedTuple):
 
 
 AS_STORED = Derivation(lambda weight: weight)
+TRANSPOSED = Derivation(lambda weight: weight.T)
 
 
 class Source(NamedTuple):
@@ -42,6 +45,7 @@ class Source(NamedTuple):
     parameters: Sequence[Any]
     statistics: Sequence[Any] = ()
     settings: tuple[Hashable, ...] = ()
+    precision: Precision | None = None
 
     @property
     def members(self) -> list[Any]:
@@ -51,13 +55,14 @@ class Source(NamedTuple):
 class Entry(NamedTuple):
     weight: PackedWeight
     bias: Tensor | None
-    stamp: Stamp
-    settings: tuple[Hashable, ...]
-    storages: dict[int, weakref.ref[torch.UntypedStorage]]
+    stamp: Stamp | None = None
+    """None for a frozen weight, which can't change."""
+    settings: tuple[Hashable, ...] = ()
+    storages: Mapping[int, weakref.ref[torch.UntypedStorage]] = {}
     """The parameters' storages by `compat.storage_id`. The death of any drops the entry."""
 
 
-_Key = tuple[int, Derivation]
+_Key = tuple[int, Derivation, Precision | None]
 
 _entries: dict[_Key, Entry] = {}
 """An entry can vanish at any allocation, so loops go over a copy."""
@@ -70,6 +75,7 @@ def current(
     parameters: Sequence[Any],
     statistics: Sequence[Tensor] = (),
     settings: tuple[Hashable, ...] = (),
+    precision: Precision | None = None,
 ) -> Entry | None:
     """The packed weight for these tensors as they are now, or None if they must be read afresh.
 
@@ -78,7 +84,7 @@ def current(
     `statistics` are compared whole, since batch norm never leaves a trace of writing them.
     """
     weight = parameters[0]
-    key = id(weight), derivation
+    key = id(weight), derivation, precision
     entry = _entries.get(key)
     if (
         entry is not None
@@ -86,7 +92,14 @@ def current(
         and entry.settings == settings
     ):
         return entry
-    if type(weight) is not Parameter or not library.runs(dtype_of(weight.dtype)):
+    if contents := contents_of(weight):
+        is_as_packed = derivation is (TRANSPOSED if contents.is_transposed else AS_STORED)
+        return Entry(contents.packed, None) if is_as_packed else None
+    if (
+        type(weight) is not Parameter
+        or dtype_of(weight.dtype) not in FLOATS
+        or not library.loaded()
+    ):
         return None
     # Before any value is read, so that a write in between shows at the next call.
     stamp = front.take_stamp(parameters, statistics)
@@ -103,7 +116,7 @@ def _derive(
     statistics: Sequence[Tensor],
     settings: tuple[Hashable, ...],
 ) -> Entry:
-    derivation = key[1]
+    _, derivation, precision = key
     _entries.pop(key, None)
     readers = [_weak_reader(tensor) for tensor in parameters]
     snapshots = [tensor.clone() for tensor in statistics]
@@ -114,7 +127,7 @@ def _derive(
     def read_weight() -> Tensor:
         return derivation.weight(*sources())
 
-    weight = PackedWeight(read_weight, meta_of(read_weight()), of_model=True)
+    weight = PackedWeight(read_weight, meta_of(read_weight()), of_model=True, precision=precision)
     bias = derivation.bias(*sources()) if derivation.bias else None
     # A callback written in Python would swallow a KeyboardInterrupt that arrived while it ran.
     # This one gets the dead reference as the default for `pop`.
@@ -158,12 +171,18 @@ def forget(tensors: Iterable[Tensor]) -> None:
             _entries.pop(key, None)
 
 
-def packed_bytes(tensors: Iterable[Tensor]) -> int:
-    """The memory held in oneDNN's layouts for these tensors."""
+def packed_forms(tensors: Iterable[Tensor]) -> set[PackedWeight]:
+    """What has been derived from these weights, or stands in their place."""
     weights = list(tensors)
     owners = set(map(id, weights))
-    entries = _derived_from(weights).items()
-    return sum(entry.weight.nbytes for (owner, _), entry in entries if owner in owners)
+    derived = (entry for key, entry in _derived_from(weights).items() if key[0] in owners)
+    return {entry.weight for entry in derived} | {
+        it.packed for it in map(contents_of, weights) if it
+    }
+
+
+def packed_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(weight.nbytes for weight in packed_forms(tensors))
 
 
 @compat.hidden_from_dynamo

@@ -48,7 +48,7 @@ class Stretch:
         self._constants = [member for member in members if not isinstance(member, Node)]
         position = {id(value): at for at, value in enumerate((*self._inputs, *self._constants))}
         self._sources = [
-            (source.derivation, [[position[id(member)] for member in part] for part in source[1:]])
+            (source, [[position[id(member)] for member in part] for part in source[1:4]])
             for source in sources.values()
         ]
         packed = set(members)
@@ -83,12 +83,13 @@ class Stretch:
         """The current packed weight of each layer that has one, or None if any is read afresh."""
         value = [*inputs, *self._constants].__getitem__
         entries = []
-        for derivation, (parameters, statistics, options) in self._sources:
+        for source, (parameters, statistics, options) in self._sources:
             entry = registry.current(
-                derivation,
+                source.derivation,
                 [*map(value, parameters)],
                 [*map(value, statistics)],
                 (*map(value, options),),
+                source.precision,
             )
             if entry is None:
                 return None

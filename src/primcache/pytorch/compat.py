@@ -15,6 +15,7 @@ from torch._compile import _disable_dynamo
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad, profiler
 from torch.fx import Node
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -30,6 +31,8 @@ has_flash_attention: Callable[[], bool] = _C._get_flash_sdp_enabled
 without_function_modes = _C.DisableTorchFunction
 hidden_from_dynamo = _disable_dynamo
 native_functions = _C._nn
+no_torch_function = _C._disabled_torch_function_impl
+map_only: Callable[..., Any] = _pytree.tree_map_only
 
 allocate: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
 allocate = _C._dynamo.guards._empty_strided_cpu
@@ -138,6 +141,31 @@ def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn
     """What ``Module.to`` does, with any function."""
     converted: nn.Module = model._apply(convert)
     return converted
+
+
+def load_hook_ids(module: nn.Module, hook: object) -> list[int]:
+    hooks: Any = module._load_state_dict_pre_hooks
+    return [key for key, each in hooks.items() if getattr(each, "hook", None) is hook]
+
+
+def remove_load_hook(module: nn.Module, hook: object) -> None:
+    """A hook's handle would not follow the module through a copy or a pickle."""
+    for key in load_hook_ids(module, hook):
+        del module._load_state_dict_pre_hooks[key]
+
+
+def wrapper_like(cls: type, tensor: Tensor, strides: Sequence[int]) -> Any:
+    """An instance of a tensor subclass that has metadata, and no memory."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(cls, tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The values that a call of an ATen operator writes to."""
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    written = [given.get(it.name) for it in declared if it.alias_info and it.alias_info.is_write]
+    return list(_pytree.tree_leaves(written))
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -36,6 +36,8 @@ def _batch_norm(product: Node, user: Node) -> Fused:
     bound = nodes.inference_batch_norm(user)
     if product.target is not convolution or not bound or bound["input"] is not product:
         return None
+    if "precision" in product.kwargs:  # an optimised module's packed weight is to be shared
+        return None
     # Without a batch dimension, batch norm would take the wrong one for the channels.
     if nodes.example(product).dim() != nodes.example(product.args[1]).dim():
         return None

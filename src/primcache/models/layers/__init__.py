@@ -13,3 +13,6 @@ FORWARDS = {name: forward for layer in LAYERS.values() for name, forward in laye
 
 CHECKS = {name: layer.is_intact for layer in LAYERS.values() for name in layer.modules}
 """For the same classes, any condition that a module must meet on each call."""
+
+STORAGES = {name: storage for layer in LAYERS.values() for name, storage in layer.storage.items()}
+"""For those whose ``weight`` is packed, how that is stored."""

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
 from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.layers.layer import Call, Layer, method_defined_as, reads_afresh
+from primcache.models.layers.opaque import autocast_dtype, layer_operator
 from primcache.models.registry import Derivation, Entry, Source
 from primcache.ops import fusion
 from primcache.ops.convolution import OPERATORS, attributes_of
 from primcache.pytorch import compat
+from primcache.pytorch.packing import Precision
 
 _BY_WEIGHT_RANK = dict(enumerate(OPERATORS, start=3))
 
@@ -53,6 +56,7 @@ def convolution(
     norm: Sequence[Any] | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
+    precision: Precision | None = None,
 ) -> Tensor:
     """``activation(norm(conv(input)) + residual)``.
 
@@ -60,11 +64,13 @@ def convolution(
     variance, weight, bias and eps.
     """
     entry = None
-    if not reads_afresh(input, weight, bias, residual, *norm or ()):
-        entry = registry.current(*_source(input, weight, bias, geometry, norm=norm))
+    if not reads_afresh(weight, input, bias, residual, *norm or ()):
+        entry = registry.current(
+            *_source(input, weight, bias, geometry, norm=norm, precision=precision)
+        )
     if norm is not None and entry is None:
         mean, variance, scale, shift, eps = norm
-        product = convolution(input, weight, bias, geometry)
+        product = convolution(input, weight, bias, geometry, precision=precision)
         normed = F.batch_norm(product, mean, variance, scale, shift, False, 0.0, eps)
         return fusion.finish(normed, residual, activation)
     op, operands, attributes = _call(entry, input, weight, bias, geometry, norm=norm)
@@ -72,12 +78,14 @@ def convolution(
 
 
 def _source(
-    _: object, weight: Tensor, bias: Any, *__: object, norm: Any = None, **___: object
+    _: object, weight: Tensor, bias: Any, *__: object, norm: Any = None, **options: Any
 ) -> Source:
+    # A filter doesn't take up int8, and one entry for both precisions spares a second copy.
+    precision = None if options.get("precision") == "int8" else options.get("precision")
     if norm is None:
-        return Source(registry.AS_STORED, (weight,))
+        return Source(registry.AS_STORED, (weight,), precision=precision)
     mean, variance, scale, shift, eps = norm
-    return Source(_FOLDED, (weight, bias, scale, shift), (mean, variance), (eps,))
+    return Source(_FOLDED, (weight, bias, scale, shift), (mean, variance), (eps,), precision)
 
 
 def _call(
@@ -90,10 +98,28 @@ def _call(
     norm: Sequence[Any] | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
+    **_: object,
 ) -> Call:
     parameters = (entry.weight, entry.bias if norm else bias) if entry else (weight, bias)
     attributes = *attributes_of(*geometry), activation
     return _BY_WEIGHT_RANK[weight.dim()], (input, *parameters, residual), attributes
+
+
+def _geometry(stride: Any, padding: Any, named_padding: str | None, *rest: Any) -> tuple[Any, ...]:
+    """The inverse of `attributes_of`."""
+    return stride, named_padding or padding, *rest
+
+
+_OPAQUE = layer_operator(
+    "packed_convolution",
+    "SymInt[] stride, SymInt[] padding, str? named_padding, SymInt[] dilation, SymInt groups",
+    lambda input, weight, bias, *rest: convolution(
+        input, weight, bias, _geometry(*rest[:-1]), precision=rest[-1]
+    ),
+    lambda *values: _BY_WEIGHT_RANK[values[1].dim()].reference(
+        *values[:3], None, *values[3:], None
+    ),
+)
 
 
 def _forward(module: Any, input: Tensor) -> Tensor:
@@ -101,7 +127,10 @@ def _forward(module: Any, input: Tensor) -> Tensor:
     if module.padding_mode != "zeros":
         input, padding = F.pad(input, compat.padding_amounts(module), mode=module.padding_mode), 0
     geometry = module.stride, padding, module.dilation, module.groups
-    return convolution(input, module.weight, module.bias, geometry)
+    operands, precision = (input, module.weight, module.bias), module._primcache_precision
+    if is_dynamo_compiling():
+        return _OPAQUE(*operands, *attributes_of(*geometry), precision, autocast_dtype())  # type: ignore[no-any-return]
+    return convolution(*operands, geometry, precision=precision)
 
 
 def _is_intact(module: Any) -> bool:
@@ -109,6 +138,10 @@ def _is_intact(module: Any) -> bool:
 
 
 def _lower(node: Node) -> None:
+    if node.target is _OPAQUE:
+        given: Any = node.args
+        nodes.replace(node, convolution, *given[:3], _geometry(*given[3:-2]), precision=given[-2])
+        return
     if not nodes.calls(node, "conv1d", "conv2d", "conv3d"):
         return
     geometry = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
@@ -119,4 +152,5 @@ def _lower(node: Node) -> None:
 
 _MODULES = {f"torch.nn.modules.conv.Conv{rank}d": _forward for rank in (1, 2, 3)}
 _CONV_FORWARDS = {f"{name}._conv_forward" for name in _MODULES}
-LAYERS = (Layer(convolution, _MODULES, _lower, _call, _source, _is_intact),)
+_STORAGE = dict.fromkeys(_MODULES, registry.AS_STORED)
+LAYERS = (Layer(convolution, _MODULES, _lower, _call, _source, _is_intact, _STORAGE),)

@@ -10,7 +10,8 @@ from torch import Tensor, is_grad_enabled
 from torch.fx import Node
 
 from primcache.core.operator import Operator
-from primcache.models.registry import Source
+from primcache.models.frozen import contents_of, refuse_gradient
+from primcache.models.registry import Derivation, Source
 from primcache.pytorch.compat import is_transforming
 from primcache.pytorch.fallback import needs_gradient
 
@@ -32,6 +33,8 @@ class Layer(NamedTuple):
     """What its weight is packed from. It only regroups the arguments, so it takes nodes too."""
     is_intact: Callable[[Any], bool] | None = None
     """Whether the attributes that a module's own ``forward`` calls are still the usual ones."""
+    storage: Mapping[str, Derivation] = {}
+    """For those of its classes whose ``weight`` is packed, how that is stored."""
 
 
 def defined_as(function: object) -> str | None:
@@ -47,6 +50,10 @@ def method_defined_as(method: object, owner: object) -> str | None:
     return defined_as(getattr(method, "__func__", None)) if is_bound else None
 
 
-def reads_afresh(*tensors: object) -> bool:
+def reads_afresh(weight: object, *others: object) -> bool:
     """Autograd must see the parameters themselves, to reach them and to catch writes to them."""
-    return (is_grad_enabled() and needs_gradient(tensors)) or is_transforming()
+    if not (is_grad_enabled() and needs_gradient((weight, *others))):
+        return is_transforming()
+    if contents_of(weight):
+        refuse_gradient()
+    return True

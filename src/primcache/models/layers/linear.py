@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
 from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
 from primcache.models.layers.layer import Call, Layer, reads_afresh
+from primcache.models.layers.opaque import autocast_dtype, layer_operator
 from primcache.models.registry import Derivation, Entry, Source
 from primcache.ops.fusion import call_fused
 from primcache.ops.products import LINEAR
+from primcache.pytorch.packing import Precision
 
 
 def _joined_bias(*tensors: Tensor | None) -> Tensor | None:
@@ -22,7 +28,6 @@ def _joined_bias(*tensors: Tensor | None) -> Tensor | None:
     return torch.cat(biases) if biases else None
 
 
-_TRANSPOSED = Derivation(lambda weight: weight.T)
 _JOINED = Derivation(lambda *tensors: torch.cat(tensors[: len(tensors) // 2]), _joined_bias)
 
 
@@ -34,19 +39,21 @@ def linear(
     *,
     residual: Tensor | None = None,
     activation: str | None = None,
+    precision: Precision | None = None,
 ) -> Tensor:
     """`primcache.linear`; `transposed` says that the weight is stored inputs by outputs."""
     entry = None
-    if not reads_afresh(input, weight, bias, residual):
-        entry = registry.current(*_source(input, weight, bias, transposed))
+    if not reads_afresh(weight, input, bias, residual):
+        entry = registry.current(*_source(input, weight, bias, transposed, precision=precision))
     matrix = entry.weight if entry else weight.T if transposed else weight
     return call_fused(LINEAR, (input, matrix, bias), (), activation, residual)
 
 
 def _source(
-    _: object, weight: Tensor, __: object, transposed: bool = False, **___: object
+    _: object, weight: Tensor, __: object, transposed: bool = False, **options: Any
 ) -> Source:
-    return Source(_TRANSPOSED if transposed else registry.AS_STORED, (weight,))
+    storage = registry.TRANSPOSED if transposed else registry.AS_STORED
+    return Source(storage, (weight,), precision=options.get("precision"))
 
 
 def _call(
@@ -57,28 +64,58 @@ def _call(
     *_: object,
     residual: Tensor | None = None,
     activation: str | None = None,
+    **__: object,
 ) -> Call:
     return LINEAR, (input, entry.weight, bias, residual), (activation,)
 
 
 def joined_linear(
-    input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    input: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    *,
+    precision: Precision | None = None,
 ) -> Tensor:
     """The results of several linear layers of one input, side by side."""
     entry = None
-    if not reads_afresh(input, *weights, *biases):
-        entry = registry.current(*_joined_source(input, weights, biases))
+    if not reads_afresh(*weights, *biases, input):
+        entry = registry.current(*_joined_source(input, weights, biases, precision=precision))
     if entry is None:
-        return torch.cat([linear(input, *layer) for layer in zip(weights, biases, strict=True)], -1)
+        layers = zip(weights, biases, strict=True)
+        return torch.cat([linear(input, *layer, precision=precision) for layer in layers], -1)
     return call_fused(LINEAR, (input, entry.weight, entry.bias), (), None, None)
 
 
-def _joined_source(_: object, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Source:
-    return Source(_JOINED, (*weights, *biases))
+def _joined_source(
+    _: object, weights: Sequence[Tensor], biases: Sequence[Tensor | None], **options: Any
+) -> Source:
+    return Source(_JOINED, (*weights, *biases), precision=options.get("precision"))
+
+
+_OPAQUE = layer_operator(
+    "packed_linear",
+    "bool transposed",
+    lambda *values: linear(*values[:-1], precision=values[-1]),
+    lambda input, weight, bias, transposed: F.linear(
+        input, weight.T if transposed else weight, bias
+    ),
+)
+
+
+def _forward(transposed: bool, module: Any, input: Tensor) -> Tensor:
+    arguments, precision = (
+        (input, module.weight, module.bias, transposed),
+        module._primcache_precision,
+    )
+    if is_dynamo_compiling():
+        return _OPAQUE(*arguments, precision, autocast_dtype())  # type: ignore[no-any-return]
+    return linear(*arguments, precision=precision)
 
 
 def _lower(node: Node) -> None:
-    if calls(node, "linear"):
+    if node.target is _OPAQUE:
+        nodes.replace(node, linear, *node.args[:4], precision=node.args[4])
+    elif calls(node, "linear"):
         bound = nodes.bind(node, "input", "weight", bias=None)
         if bound and nodes.rank(bound["weight"]) == 2:
             nodes.replace(node, linear, bound["input"], bound["weight"], bound["bias"])
@@ -118,22 +155,16 @@ def _only_folds_rows(folded: Node, product: Node, unfolded: Node) -> bool:
     )
 
 
+_STORAGE = {
+    "torch.nn.modules.linear.Linear": registry.AS_STORED,
+    "transformers.pytorch_utils.Conv1D": registry.TRANSPOSED,
+}
+_MODULES = {name: partial(_forward, it is registry.TRANSPOSED) for name, it in _STORAGE.items()}
 LAYERS = (
-    Layer(
-        linear,
-        {
-            "torch.nn.modules.linear.Linear": lambda it, input: linear(input, it.weight, it.bias),
-            "transformers.pytorch_utils.Conv1D": lambda it, input: linear(
-                input, it.weight, it.bias, True
-            ),
-        },
-        _lower,
-        _call,
-        _source,
-    ),
+    Layer(linear, _MODULES, _lower, _call, _source, storage=_STORAGE),
     Layer(
         joined_linear,
-        call=lambda entry, input, *_: _call(entry, input, entry.weight, entry.bias),
+        call=lambda entry, input, *_, **__: _call(entry, input, entry.weight, entry.bias),
         source=_joined_source,
     ),
 )

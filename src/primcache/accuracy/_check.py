@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from primcache.accuracy._copies import Subject, cast_to, nudge
+from primcache.accuracy._layer_costs import costliest_layers
 from primcache.accuracy._locate import locate
 from primcache.accuracy._references import run_eager, run_golden
 from primcache.accuracy._result import Comparison, Result
@@ -26,6 +28,7 @@ from primcache.accuracy._tolerance import (
 )
 from primcache.accuracy._values import identical
 from primcache.models.optimization import optimize
+from primcache.pytorch.packing import Precision, check_precision
 
 _EXTRA_SAMPLES = 8
 
@@ -38,6 +41,7 @@ def check(
     dtype: torch.dtype | None = None,
     autocast: torch.dtype | None = None,
     tolerances: Iterable[Tolerance] = (),
+    precision: Precision | None = None,
 ) -> Result:
     """Judges whether a candidate computes a model about as accurately as eager does.
 
@@ -45,6 +49,10 @@ def check(
     of the model and returns the callable to be judged. With `training` the model runs in train
     mode, and the loss and every gradient are judged too. `dtype` casts the model and the inputs;
     `autocast` runs the forward pass under `torch.autocast`.
+
+    With `precision`, the default candidate is asked for it, and any other is taken to apply it.
+    The result is then judged against eager by the measures that fit a lower precision, and names
+    the layers that lose the most.
 
     The model, the inputs and the random generators are left as they were. A bad argument raises;
     whatever the model or the candidate raises becomes the status ``fail_to_run``.
@@ -59,6 +67,11 @@ def check(
     _require(isinstance(training, bool), "training to be True or False", training)
     require_precision("dtype", dtype, PRECISIONS)
     require_precision("autocast", autocast, (torch.bfloat16, torch.float16))
+    check_precision(precision)
+    if precision and training:
+        raise ValueError("expected no precision in training, which uses the plain weights")
+    if precision and candidate is optimize:
+        candidate = partial(optimize, precision=precision)
 
     conditions = Conditions(training, autocast)
     with torch.inference_mode(False):
@@ -75,7 +88,7 @@ def check(
         repeats = _repeatability(eager, again)
         if any(each.rule for each in repeats):
             return Result("nondeterministic", comparisons=repeats)
-        return _judge(subject, conditions, candidate, eager, table)
+        return _judge(subject, conditions, candidate, eager, table, precision)
 
 
 def _require(holds: bool, expected: str, value: object) -> None:
@@ -121,13 +134,15 @@ def _judge(
     candidate: Candidate,
     eager: Run,
     table: Sequence[Tolerance],
+    lowered: Precision | None,
 ) -> Result:
     try:
         actual = run(subject.copy(), conditions, candidate)
     except Exception as error:
         return _failed_to_run("the candidate", error)
     try:
-        golden, obstacle = run_golden(subject, conditions, eager).values, None
+        # A lower precision is far from float64 by design, so eager is exact enough for it.
+        golden, obstacle = {} if lowered else run_golden(subject, conditions, eager).values, None
     except Exception as error:
         golden, obstacle = {}, _describe(error)
 
@@ -136,7 +151,7 @@ def _judge(
     precision = coarsest(conditions.autocast, *computed_in)
     ours, theirs = actual.values, eager.values
     evidence = [
-        Evidence(name, ours.get(name), theirs.get(name), golden.get(name), precision)
+        Evidence(name, ours.get(name), theirs.get(name), golden.get(name), precision, bool(lowered))
         for name in _names(eager, actual)
         # Compilers give an unused parameter a gradient of zeros, where eager gives it none.
         if name in theirs or not name.endswith(".grad") or ours[name].any()
@@ -156,6 +171,8 @@ def _judge(
         unneeded_tolerances=_unneeded(table, evidence),
         notes=tuple(_caveats(comparisons, actual, eager)),
     )
+    if lowered:
+        return _with_layer_costs(result, subject, conditions, lowered)
     if result:
         return result
     try:
@@ -165,6 +182,17 @@ def _judge(
     except Exception as error:
         module, notes = None, [f"the search for the first wrong module raised {_describe(error)}"]
     return replace(result, first_module=module, notes=(*result.notes, *notes))
+
+
+def _with_layer_costs(
+    result: Result, subject: Subject, conditions: Conditions, precision: Precision
+) -> Result:
+    result = replace(result, precision=precision)
+    try:
+        return replace(result, costliest_layers=costliest_layers(subject, conditions, precision))
+    except Exception as error:
+        note = f"the search for the costliest layers raised {_describe(error)}"
+        return replace(result, notes=(*result.notes, note))
 
 
 def _sample_eager_error(

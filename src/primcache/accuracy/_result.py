@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from primcache.accuracy._table import render
@@ -26,6 +26,14 @@ class Comparison:
     figures: Mapping[str, float] = field(default_factory=dict)
     tolerance: Tolerance | None = None
     """The override that it was judged under."""
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    name: str
+    """As in ``named_modules()``, and so as ``exclude=`` takes it."""
+    share: float
+    """Of the sum of the errors that each layer causes alone."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,10 @@ class Result:
     exception: Exception | None = field(default=None, repr=False, compare=False)
     """What that run raised, with its traceback."""
     notes: tuple[str, ...] = ()
+    precision: str | None = None
+    """The lower precision that was judged, if any."""
+    costliest_layers: tuple[LayerCost, ...] = ()
+    """Those that lose the most at that precision, worst first."""
 
     @property
     def failures(self) -> list[Comparison]:
@@ -77,6 +89,8 @@ class Result:
             "comparisons": [_plain_comparison(each) for each in self.comparisons],
             "unneeded_tolerances": [_plain_tolerance(each) for each in self.unneeded_tolerances],
             "notes": list(self.notes),
+            "precision": self.precision,
+            "costliest_layers": [asdict(each) for each in self.costliest_layers],
         }
 
 

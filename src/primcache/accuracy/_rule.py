@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from primcache.accuracy import _logits
 from primcache.accuracy._copies import widen
 from primcache.accuracy._result import Comparison
 from primcache.accuracy._tolerance import Limits, Tolerance, coarsest, limits_of
@@ -55,14 +56,19 @@ class Evidence:
         eager: Tensor | None,
         golden: Tensor | None,
         precision: torch.dtype,
+        is_lowered: bool = False,
     ) -> None:
+        """`is_lowered` says that the candidate was asked for a lower precision."""
         self.name = name
+        self._logits = None
         self.precision = coarsest(precision, None if eager is None else eager.dtype)
         self._has_golden = golden is not None
         self._settled = _settle(name, actual, eager, golden)
         if self._settled or actual is None or eager is None:
             return
         self._shape = eager.shape
+        if is_lowered and _logits.are_logits(name, eager):
+            self._logits = actual, eager
         ours, theirs = _reals(actual), _reals(eager)
         truth = theirs if golden is None else _truth(golden, eager)
         # A fill value that both agree on would set a scale at which any error passes.
@@ -91,7 +97,10 @@ class Evidence:
             return self._settled
         by = self._by_error if self._has_golden else self._by_similarity
         rule, message, figures = by(limits_of(tolerance))
-        return Comparison(self.name, rule, message, figures, tolerance)
+        verdict = Comparison(self.name, rule, message, figures, tolerance)
+        if self._logits:
+            return _logits.judge(verdict, *self._logits, limits_of(tolerance))
+        return verdict
 
     def _by_error(self, limits: Limits) -> tuple[str | None, str, dict[str, float]]:
         info = torch.finfo(self.precision)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from typing import Any
 
 from rich.console import Console
@@ -21,6 +22,7 @@ _HEADINGS = {
     },
     "cosine": {"cosine": "cosine", "norm_ratio": "norm ratio", "max_error": "max error"},
 }
+_FOR_LOGITS = {"kl_divergence": "KL", "top1_agreement": "top-1"}
 
 
 def render(result: dict[str, Any]) -> str:
@@ -28,6 +30,9 @@ def render(result: dict[str, Any]) -> str:
     del remarks[_FAILURES_EXPLAINED:]
     if result["first_module"]:
         remarks.append(f"First module whose output went wrong: {result['first_module']}")
+    if costs := result["costliest_layers"]:
+        named = ", ".join(f"{each['name']} ({each['share']:.0%})" for each in costs)
+        remarks.append(f"Layers that lose the most, with their share; exclude= keeps one: {named}")
     remarks += (
         f"Tolerance not needed: {each['name']} ({each['reason']})"
         for each in result["unneeded_tolerances"]
@@ -43,6 +48,8 @@ def _verdict(result: dict[str, Any]) -> str:
     if status == "nondeterministic":
         return f"{status}: two eager runs with the same seed differ in {failed} of {total} tensors"
     against = "float64" if result["method"] == "fp64" else "eager, by cosine similarity and norm"
+    if result["precision"]:
+        against = f"eager, by the measures for {result['precision']}"
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in result["fallbacks"].items())
     lines = [
         f"{status}: {total - failed} of {total} tensors pass against {against}",
@@ -59,6 +66,8 @@ def _table(result: dict[str, Any]) -> str:
     if not rows:
         return ""
     headings = {} if result["status"] == "nondeterministic" else _HEADINGS[result["method"]]
+    if any("kl_divergence" in row["figures"] for row in rows):
+        headings = headings | _FOR_LOGITS
     columns = (Column(heading, justify="right") for heading in headings.values())
     table = Table("tensor", "verdict", *columns, box=None, pad_edge=False)
     for row in rows[:_ROWS_SHOWN]:
@@ -77,11 +86,13 @@ def _table(result: dict[str, Any]) -> str:
 def _cell(key: str, figure: float | None) -> str:
     if figure is None:
         return "-"
-    return f"{figure:.6f}" if key in ("cosine", "norm_ratio") else f"{figure:.2e}"
+    return f"{figure:.6f}" if key in ("cosine", "norm_ratio", "top1_agreement") else f"{figure:.2e}"
 
 
 def _share_of_limit(row: dict[str, Any]) -> float:
     figures = {key: value or 0.0 for key, value in row["figures"].items()}
+    if "kl_divergence" in figures:
+        return math.inf  # logits matter most, and their cosine says little
     shares = (
         figures[f"{rule}_error"] / figures[f"{rule}_allowed"]
         for rule in ("rms", "max")

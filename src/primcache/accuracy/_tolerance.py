@@ -12,7 +12,14 @@ import torch
 PRECISIONS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 """The dtypes that can be judged, coarsest first."""
 
-_RANGES = {"multiple": math.inf, "atol": math.inf, "cosine": 1, "norm": math.inf}
+_RANGES = {
+    "multiple": math.inf,
+    "atol": math.inf,
+    "cosine": 1,
+    "norm": math.inf,
+    "kl": math.inf,
+    "top1": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -21,12 +28,16 @@ class Limits:
     atol: float = 0.0
     cosine: float = 0.99
     norm: float = 0.05
+    kl: float = 0.05
+    top1: float = 0.9
 
     def is_stricter_than(self, other: Limits) -> bool:
         """Whether any one limit is."""
-        return (
-            self.multiple < other.multiple or self.cosine > other.cosine or self.norm < other.norm
+        ceilings = zip(
+            (self.multiple, self.norm, self.kl), (other.multiple, other.norm, other.kl), strict=True
         )
+        has_higher_floor = self.cosine > other.cosine or self.top1 > other.top1
+        return has_higher_floor or any(mine < theirs for mine, theirs in ceilings)
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,10 @@ class Tolerance:
     """The least cosine similarity, where there is no float64 run."""
     norm: float | None = None
     """The greatest relative difference in norm, where there is no float64 run."""
+    kl: float | None = None
+    """The greatest mean KL divergence of logits, at a lower precision."""
+    top1: float | None = None
+    """The least share of rows of logits with eager's first choice, at a lower precision."""
 
     def __post_init__(self) -> None:
         for field in ("name", "reason"):
@@ -60,7 +75,7 @@ class Tolerance:
         for field, value in self._changes().items():
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
             if not (is_number and math.isfinite(value) and 0 <= value <= _RANGES[field]):
-                span = "from 0 to 1" if field == "cosine" else "of 0 or more"
+                span = "from 0 to 1" if _RANGES[field] == 1 else "of 0 or more"
                 raise ValueError(f"expected {field} to be a finite number {span}, got {value!r}")
 
     def _changes(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import pkgutil
@@ -36,6 +37,11 @@ _HUB_PREFIX = "hf:"
     type=click.Choice(["bfloat16", "float16"]),
     help="Run the forward pass under torch.autocast.",
 )
+@click.option(
+    "--precision",
+    type=click.Choice(["bfloat16", "int8"]),
+    help="Ask the candidate for this precision, and name the layers that lose the most.",
+)
 @click.option("--tolerances", metavar="MODULE:NAME", help="A list of accuracy.Tolerance.")
 @click.option(
     "--format",
@@ -51,6 +57,7 @@ def check(
     training: bool,
     dtype: str | None,
     autocast: str | None,
+    precision: Any,
     tolerances: str | None,
     format_name: str,
 ) -> None:
@@ -64,6 +71,8 @@ def check(
     # What the user's code prints must not end up inside the JSON.
     with _current_directory_on_path(), contextlib.redirect_stdout(sys.stderr):
         function = _candidate(candidate)
+        if function is _compiled:
+            function = functools.partial(_compiled, precision=precision)
         table = _resolve(tolerances, "--tolerances", "MODULE:NAME") if tolerances else ()
         model, inputs = _subject(target, training)
 
@@ -73,8 +82,10 @@ def check(
 
         cast, mixed = (getattr(torch, name) if name else None for name in (dtype, autocast))
         try:
-            result = accuracy.check(model, inputs, function, training, cast, mixed, table)
-        except TypeError as error:
+            result = accuracy.check(
+                model, inputs, function, training, cast, mixed, table, precision
+            )
+        except (TypeError, ValueError) as error:
             raise click.UsageError(str(error)) from error
     if result.exception:
         traceback.print_exception(result.exception)
@@ -115,12 +126,13 @@ def _candidate(name: str) -> Any:
     return _resolve(built_in.get(name, name), "--candidate", "optimize, compile or MODULE:FUNCTION")
 
 
-def _compiled(model: Any) -> Any:
+def _compiled(model: Any, precision: str | None) -> Any:
     import torch
 
     from primcache.models.backend import compile_graph
 
-    return torch.compile(model, backend=compile_graph, dynamic=True)
+    options: Any = {"precision": precision} if precision else None
+    return torch.compile(model, backend=compile_graph, dynamic=True, options=options)
 
 
 def _subject(target: str, training: bool) -> tuple[Any, Any]:

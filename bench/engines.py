@@ -1,9 +1,11 @@
-"""The ways to run a model that the model benchmark compares, all in float32 on equal threads."""
+"""The ways to run a model that the model benchmark compares, all on equal threads."""
 
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,15 +39,20 @@ def _export(workload: Workload, folder: Path) -> str:
     return path
 
 
-def _onnx_runtime(workload: Workload, folder: Path) -> Run:
+def _onnx_runtime(workload: Workload, folder: Path, quantises: bool = False) -> Run:
     import onnxruntime
+    from onnxruntime import quantization
 
+    path = _export(workload, folder)
+    if quantises:
+        # Dynamic quantisation is meant for transformers' products, not for convolutions.
+        plain, path = path, str(folder / "int8.onnx")
+        choices = {"per_channel": True, "op_types_to_quantize": ["MatMul", "Gemm"]}
+        quantization.quantize_dynamic(plain, path, **choices)
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(
-        _export(workload, folder), options, providers=["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
 
     def run(*inputs: Tensor) -> list[Tensor]:
@@ -55,11 +62,11 @@ def _onnx_runtime(workload: Workload, folder: Path) -> Run:
     return run
 
 
-def _openvino(workload: Workload, folder: Path) -> Run:
+def _openvino(workload: Workload, folder: Path, **precision: str) -> Run:
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        **precision,
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }
@@ -73,13 +80,36 @@ def _openvino(workload: Workload, folder: Path) -> Run:
     return run
 
 
-ENGINES: dict[str, Callable[[Workload, Path], Run]] = {
+def _optimize(workload: Workload, _: Path, **options: Any) -> Run:
+    return primcache.optimize(workload.model, **options)
+
+
+def _backend(workload: Workload, _: Path, **options: Any) -> Run:
+    return torch.compile(workload.model, backend="primcache", dynamic=True, options=options or None)
+
+
+def _bfloat16_model(workload: Workload, _: Path) -> Run:
+    """The whole model in bfloat16, as transformers loads many."""
+    model = primcache.optimize(workload.model.bfloat16())
+    return lambda *inputs: model(*(x.bfloat16() if x.is_floating_point() else x for x in inputs))
+
+
+Engine = Callable[[Workload, Path], Run]
+
+FLOAT32_ENGINES: dict[str, Engine] = {
     "eager": lambda workload, _: workload.model,
-    "primcache.optimize": lambda workload, _: primcache.optimize(workload.model),
-    "primcache backend": lambda workload, _: torch.compile(
-        workload.model, backend="primcache", dynamic=True
-    ),
+    "primcache.optimize": _optimize,
+    "primcache backend": _backend,
     "Inductor": _inductor,
     "ONNX Runtime": _onnx_runtime,
-    "OpenVINO": _openvino,
+    "OpenVINO": partial(_openvino, INFERENCE_PRECISION_HINT="f32"),
+}
+ENGINES: dict[str, Engine] = {
+    **FLOAT32_ENGINES,
+    "primcache.optimize, bfloat16 model": _bfloat16_model,
+    "primcache backend, bfloat16": partial(_backend, precision="bfloat16"),
+    "OpenVINO, its default precision": _openvino,
+    "primcache.optimize, int8": partial(_optimize, precision="int8", freeze=True),
+    "primcache backend, int8": partial(_backend, precision="int8"),
+    "ONNX Runtime, int8": partial(_onnx_runtime, quantises=True),
 }

@@ -1,6 +1,6 @@
-// Group normalisation. Each piece of a group that fits the cache is summed twice, the second time
-// about its own rough mean, and the pieces are merged in double precision. So a mean far from zero
-// costs no accuracy.
+// Group normalisation. Each piece of a group that fits the cache is summed about a pivot near its
+// mean, and the pieces are merged in double precision. So a mean far from zero costs no accuracy.
+// The pivot is the mean of a piece's start, and if that proves poor, the piece is summed again.
 #include <atomic>
 #include <cmath>
 #include <numeric>
@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t piece_elements = 2048; // of a channels-first group
 // A slab is some positions of a channels-last image, and a band those that are summed in registers.
-constexpr int64_t slab_elements = 32768, least_slab_rows = 32, most_slab_rows = 256, band_rows = 8;
+constexpr int64_t slab_elements = 32768, least_slab_rows = 32, most_slab_rows = 256, band_rows = 4;
 
 struct Moments {
     double count = 0, mean = 0, squares = 0; // the squares are of the distances from the mean
@@ -22,6 +22,9 @@ struct Moments {
     static Moments about(double pivot, double count, double sum, double squares) {
         return {count, pivot + sum / count, squares - sum * sum / count};
     }
+
+    // Otherwise cancellation has cost the squares more than a bit.
+    bool is_near(double pivot) const { return (mean - pivot) * (mean - pivot) * count <= squares; }
 
     void merge(const Moments &other) {
         const double distance = other.mean - mean, share = other.count / (count + other.count);
@@ -36,28 +39,31 @@ struct Line {
     float centre, scale, shift;
 };
 
-template <pc_dtype dtype> Moments moments_of(const char *from, int64_t length) {
-    // Calls add(part, x - pivot) for each vector. Lanes past the end have 0.
-    const auto pass = [&](float pivot, auto add) {
-        int64_t done = 0;
-        for (; done + 4 * lanes <= length; done += 4 * lanes)
-            for (int part = 0; part < 4; ++part)
-                add(part,
-                    Format<dtype>::read(from + (done + part * lanes) * bytes_of(dtype)) - pivot);
-        for_each_vector(length - done, [&](int64_t at, int count) {
-            const Vector x = read_adjacent<dtype>(from + (done + at) * bytes_of(dtype), count);
-            add(0, first_lanes(count) ? x - pivot : Vector{});
-        });
-    };
-    const auto total = [](Vector(&x)[4]) { return sum_of_lanes((x[0] + x[1]) + (x[2] + x[3])); };
-    Vector rough[4] = {}, sums[4] = {}, squares[4] = {};
-    pass(0, [&](int part, Vector x) { rough[part] += x; });
-    const float pivot = total(rough) / float(length);
-    pass(pivot, [&](int part, Vector x) {
+template <pc_dtype dtype> Moments moments_about(float pivot, const char *from, int64_t length) {
+    Vector sums[4] = {}, squares[4] = {};
+    const auto add = [&](int part, Vector x) {
         sums[part] += x;
         squares[part] = fused(x, x, squares[part]);
+    };
+    int64_t done = 0;
+    for (; done + 4 * lanes <= length; done += 4 * lanes)
+        for (int part = 0; part < 4; ++part)
+            add(part, Format<dtype>::read(from + (done + part * lanes) * bytes_of(dtype)) - pivot);
+    for_each_vector(length - done, [&](int64_t at, int count) {
+        const Vector x = read_adjacent<dtype>(from + (done + at) * bytes_of(dtype), count);
+        add(0, first_lanes(count) ? x - pivot : Vector{});
     });
+    const auto total = [](Vector(&x)[4]) { return sum_of_lanes((x[0] + x[1]) + (x[2] + x[3])); };
     return Moments::about(pivot, length, total(sums), total(squares));
+}
+
+template <pc_dtype dtype> Moments moments_of(const char *from, int64_t length) {
+    const int count = int(std::min<int64_t>(length, lanes));
+    const Vector start = read_adjacent<dtype>(from, count);
+    const float pivot = sum_of_lanes(first_lanes(count) ? start : Vector{}) / float(count);
+    const Moments moments = moments_about<dtype>(pivot, from, length);
+    if (moments.is_near(pivot)) return moments;
+    return moments_about<dtype>(float(moments.mean), from, length);
 }
 
 template <pc_dtype dtype> class GroupNorm final : public Step {
@@ -163,40 +169,57 @@ template <pc_dtype dtype> class GroupNorm final : public Step {
         return row * spec_.channels * bytes;
     }
 
-    [[gnu::flatten]] void measure_slab(const Frame &frame, int64_t slab, int thread) const {
-        const int64_t rows = rows_in(slab), channels = spec_.channels, pitch = channels * bytes;
+    void measure_slab(const Frame &frame, int64_t slab, int thread) const {
         const char *const from = frame.at(spec_.source) + offset_of(slab);
         float *const pivots = arrays_of(frame, thread);
-        float *const sums = pivots + padded_, *const squares = sums + padded_;
-        const auto pass = [&] {
-            std::fill_n(sums, 2 * padded_, 0.f);
-            for (int64_t band = 0; band < rows; band += band_rows)
-                for_each_vector(channels, [&](int64_t channel, int count) {
-                    const Vector pivot = load(pivots + channel);
-                    Vector sum = {}, square = {};
-                    for (int64_t row = band; row < std::min(rows, band + band_rows); ++row) {
-                        const char *const at = from + row * pitch + channel * bytes;
-                        const Vector x = read_adjacent<dtype>(at, count) - pivot;
-                        sum += x;
-                        square = fused(x, x, square);
-                    }
-                    store(sums + channel, load(sums + channel) + sum);
-                    store(squares + channel, load(squares + channel) + square);
-                });
-        };
+        Moments *const moments = moments_at(frame, slab);
+        const int64_t rows = rows_in(slab);
         std::fill_n(pivots, padded_, 0.f);
-        pass();
-        // One pivot for a whole group lets its channels' sums simply be added.
-        const auto of_group = [&](const float *values, int64_t group) {
-            return std::accumulate(values + group * members_, values + (group + 1) * members_, 0.0);
+        measure_rows(from, std::min(rows, band_rows), pivots, moments);
+        for (int attempt = 0; attempt < 2; ++attempt) {
+            // One pivot for a whole group lets its channels' sums simply be added.
+            for (int64_t group = 0; group < spec_.groups; ++group)
+                std::fill_n(pivots + group * members_, members_, float(moments[group].mean));
+            if (measure_rows(from, rows, pivots, moments)) return;
+        }
+    }
+
+    // False if a pivot was poor. The two arrays after `pivots` are overwritten.
+    [[gnu::flatten, gnu::noinline]] bool measure_rows(const char *from, int64_t rows, float *pivots,
+                                                      Moments *moments) const {
+        const int64_t channels = spec_.channels, pitch = channels * bytes;
+        float *const sums = pivots + padded_, *const squares = sums + padded_;
+        std::fill_n(sums, 2 * padded_, 0.f);
+        const auto add_band = [=](const char *band, int64_t height) {
+            for_each_vector(channels, [=](int64_t channel, int count) {
+                const Vector pivot = load(pivots + channel);
+                Vector sum = {}, square = {};
+                for (int64_t row = 0; row < height; ++row) {
+                    const char *const at = band + row * pitch + channel * bytes;
+                    const Vector x = read_adjacent<dtype>(at, count) - pivot;
+                    sum += x;
+                    square = fused(x, x, square);
+                }
+                store(sums + channel, load(sums + channel) + sum);
+                store(squares + channel, load(squares + channel) + square);
+            });
         };
-        const double count = double(rows) * members_;
-        for (int64_t group = 0; group < spec_.groups; ++group)
-            std::fill_n(pivots + group * members_, members_, float(of_group(sums, group) / count));
-        pass();
-        for (int64_t group = 0; group < spec_.groups; ++group)
-            moments_at(frame, slab)[group] = Moments::about(
-                pivots[group * members_], count, of_group(sums, group), of_group(squares, group));
+        int64_t done = 0;
+        for (; done + band_rows <= rows; done += band_rows)
+            add_band(from + done * pitch, band_rows);
+        if (done < rows) add_band(from + done * pitch, rows - done);
+
+        bool are_near = true;
+        for (int64_t group = 0; group < spec_.groups; ++group) {
+            const int64_t first = group * members_;
+            const auto total = [&](const float *values) {
+                return std::accumulate(values + first, values + first + members_, 0.0);
+            };
+            moments[group] =
+                Moments::about(pivots[first], double(rows) * members_, total(sums), total(squares));
+            are_near &= moments[group].is_near(pivots[first]);
+        }
+        return are_near;
     }
 
     [[gnu::flatten]] bool write_slabs(const Frame &frame, int64_t begin, int64_t end,

@@ -2,17 +2,17 @@
 
 Hits and bypasses are decided and counted in ``native/runtime/policy.cpp``, and don't come here
 unless a plan is needed. They leave marks, which are replayed before the order matters.
-
-An interrupt may end a change anywhere. So a plan enters these tables before the native index, and
-leaves them after it: one that the index lacks is lodged again by its next call.
 """
 
 from __future__ import annotations
 
 import time
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from primcache.core import native, settings
 from primcache.core.binding import Binding
@@ -66,10 +66,9 @@ class PlanCache:
         self.derived: dict[Hashable, Any] = {}
         """What else was worked out from signatures. It is forgotten whenever they are."""
         self._signatures = 0
-        self._capacity = settings.process.capacity
-        # Both have the least recent first.
-        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
-        self._spares: OrderedDict[bytes, native.Plan] = OrderedDict()
+        self._entries: LRUCache[bytes, _Entry] = LRUCache(settings.process.capacity)
+        self._spares: LRUCache[bytes, native.Plan] = LRUCache(SPARE_PLANS)
+        self._is_changing = False
         self._neighbours: defaultdict[str, deque[Binding]] = defaultdict(
             lambda: deque(maxlen=_NEIGHBOURS)
         )
@@ -82,20 +81,44 @@ class PlanCache:
         """The plan for a miss, or for a bypass that has none at hand."""
         key = binding.key
         with native.building:
-            self._replay_marks()
-            if entry := self._entries.get(key):  # another thread was faster, or was interrupted
-                self._lodge(binding, entry.plan)
+            with self._changing():
+                if entry := self._entries.get(key):  # another thread was faster
+                    front.lodge(key, binding.family, entry.plan, False)
+            if entry:
                 return Supply(entry.plan, _HIT if outcome == _MISS else outcome)
             built = self._spare_or_build(binding)
-            if outcome == _MISS and self._capacity:
-                return self._insert(binding, built)
-            if self._capacity and settings.process.onednn_capacity != 0:
-                self._drop_spares_down_to(SPARE_PLANS - 1)
-                self._spares[key] = built.plan
-                front.lodge(key, binding.family, built.plan, True)
+            with self._changing():
+                if outcome == _MISS and self._entries.maxsize:
+                    return self._insert(binding, built)
+                if self._entries.maxsize and settings.process.onednn_capacity != 0:
+                    self._drop_spares_down_to(self._spares.maxsize - 1)
+                    self._spares[key] = built.plan
+                    front.lodge(key, binding.family, built.plan, True)
             neighbours = self._meet(binding) if outcome == _DYNAMIC else ()
             outcome = _DISABLED if outcome == _MISS else outcome
             return built._replace(outcome=outcome, neighbours=neighbours)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Brings the order up to date, for a change of the tables.
+
+        An interrupt can leave them half changed, or at odds with the native index. The next change
+        then starts from an empty cache.
+        """
+        if self._is_changing:
+            self._forget_plans()
+        self._is_changing = True
+        for key in front.take_marks():
+            if self._entries.get(key) is None:
+                self._spares.get(key)
+        yield
+        self._is_changing = False
+
+    def _forget_plans(self) -> None:
+        self._is_changing = True
+        front.clear()
+        self._entries, self._spares = LRUCache(self._entries.maxsize), LRUCache(SPARE_PLANS)
+        self._is_changing = False
 
     def _spare_or_build(self, binding: Binding) -> Supply:
         start = time.perf_counter()
@@ -113,37 +136,25 @@ class PlanCache:
         return built
 
     def _insert(self, binding: Binding, built: Supply) -> Supply:
-        evicted = self._evict_down_to(self._capacity - 1)
+        evicted = self._evict_down_to(self._entries.maxsize - 1)
+        self._spares.pop(binding.key, None)
         self._entries[binding.key] = _Entry(built.plan, binding)
-        was_evicted = self._lodge(binding, built.plan)
+        was_evicted = front.lodge(binding.key, binding.family, built.plan, False)
         neighbours = self._meet(binding)
         return built._replace(was_evicted=was_evicted, evicted=evicted, neighbours=neighbours)
 
-    def _lodge(self, binding: Binding, plan: native.Plan) -> bool:
-        """Enters a plan of the LRU in the index. Says whether the LRU has had its key before."""
-        self._spares.pop(binding.key, None)
-        return front.lodge(binding.key, binding.family, plan, False)
-
-    def _replay_marks(self) -> None:
-        for key in front.take_marks():
-            table = self._entries if key in self._entries else self._spares
-            if key in table:
-                table.move_to_end(key)
-
-    def _evict_down_to(self, count: int) -> list[Binding]:
+    def _evict_down_to(self, count: float) -> list[Binding]:
         evicted = []
         while len(self._entries) > count:
-            key = next(iter(self._entries))
-            evicted.append(self._entries[key].binding)
+            key, entry = self._entries.popitem()
             front.evict(key)
-            del self._entries[key]
-            self._evictions += 1
+            evicted.append(entry.binding)
+        self._evictions += len(evicted)
         return evicted
 
-    def _drop_spares_down_to(self, count: int) -> None:
+    def _drop_spares_down_to(self, count: float) -> None:
         while len(self._spares) > count:
-            front.evict(next(iter(self._spares)))
-            self._spares.popitem(last=False)
+            front.evict(self._spares.popitem()[0])
 
     def _meet(self, binding: Binding) -> Sequence[Binding]:
         """The operator's latest new calls, to explain this one by."""
@@ -187,7 +198,7 @@ class PlanCache:
     def note_signature(self) -> None:
         """Bounds what is kept of signatures. Starting afresh keeps hits free of bookkeeping."""
         self._signatures += 1
-        if self._signatures > max(8192, 4 * self._capacity):
+        if self._signatures > max(8192, 4 * self._entries.maxsize):
             self.forget_signatures()
 
     def forget_signatures(self) -> None:
@@ -197,18 +208,17 @@ class PlanCache:
 
     def resize(self, capacity: int) -> None:
         """Sets the capacity, evicts what no longer fits, and drops the spare plans."""
-        with native.building:
-            self._replay_marks()
-            self._capacity = capacity
+        with native.building, self._changing():
             evicted = self._evict_down_to(capacity)
             self._drop_spares_down_to(0)
+            resized: LRUCache[bytes, _Entry] = LRUCache(capacity)
+            resized.update([self._entries.popitem() for _ in range(len(self._entries))])
+            self._entries = resized
         listeners.publish(None, [each.description.event("miss") for each in evicted])
 
     def clear(self) -> None:
         with native.building:
-            front.clear()
-            self._entries.clear()
-            self._spares.clear()
+            self._forget_plans()
             self._neighbours.clear()
             self.forget_signatures()
             native.forget_kernels()

@@ -11,7 +11,16 @@ if __name__ == "__main__":
     # A process each, so that none inherits another's caches or heap.
     statuses = [
         subprocess.run([sys.executable, "-m", f"bench.{name}"], check=False).returncode
-        for name in ("operators", "dense", "attention", "cache", "precision", "log_reading")
+        for name in (
+            "operators",
+            "dense",
+            "attention",
+            "cache",
+            "memory",
+            "precision",
+            "decoding",
+            "log_reading",
+        )
     ]
     chart.draw(models.main([]), machine(), Path(__file__).parents[1] / "docs" / "speed.svg")
     models.main(["--mkl-as-on-intel", "--engines", "primcache.optimize", "primcache backend"])

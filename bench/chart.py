@@ -13,7 +13,7 @@ def draw(results: dict[str, list[Result]], caption: str, path: Path) -> None:
     plt.switch_backend("svg")
     plt.rcParams.update({"svg.hashsalt": "primcache", "font.size": 9})
     figure, panels = plt.subplots(
-        1, len(results), figsize=(10, 3.6), sharex=True, sharey=True, layout="constrained"
+        1, len(results), figsize=(11, 4), sharex=True, sharey=True, layout="constrained"
     )
     for panel, (workload, rows) in zip(panels, results.items(), strict=True):
         colours = [_OURS if "primcache" in row.engine else _PEERS for row in rows]
@@ -25,5 +25,5 @@ def draw(results: dict[str, list[Result]], caption: str, path: Path) -> None:
         panel.margins(x=0.15)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    figure.supxlabel(f"Throughput over eager in float32. {caption}", fontsize=8)
+    figure.supxlabel(f"Throughput over float32 eager. {caption}", fontsize=8)
     figure.savefig(path, metadata={"Date": None})

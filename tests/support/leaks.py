@@ -72,6 +72,13 @@ def _every_call(activations):
         yield from (((dtype, *label), call) for label, call in _dense_calls(dtype, activations))
         row = torch.rand(2, 5000, dtype=dtype)
         yield (dtype, "long layer norm"), partial(primcache.layer_norm, row, (5000,))
+        heads = torch.randn(1, 2, 9, 16, dtype=dtype)
+        yield (dtype, "attention"), partial(primcache.scaled_dot_product_attention, *[heads] * 3)
+        yield (dtype, "rms_norm"), partial(primcache.rms_norm, heads, (16,))
+        yield (dtype, "group_norm"), partial(primcache.group_norm, heads, 2)
+        for precision in ("bfloat16", "int8"):
+            weight = primcache.pack(torch.randn(20, 16, dtype=dtype), precision=precision)
+            yield (dtype, precision), partial(primcache.linear, heads, weight)
         for name in FUNCTIONS:
             yield (dtype, name), partial(getattr(primcache, name), row)
     yield from ((call.name, call.run) for call in mixed_calls(5))

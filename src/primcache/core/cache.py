@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
-from primcache.core import native, settings
+from primcache.core import heap, native, settings
 from primcache.core.binding import Binding
 from primcache.core.errors import Unsupported
 from primcache.core.front import front
@@ -200,6 +200,7 @@ class PlanCache:
         self._signatures += 1
         if self._signatures > max(8192, 4 * self._entries.maxsize):
             self.forget_signatures()
+            heap.trim()
 
     def forget_signatures(self) -> None:
         self.derived.clear()

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from primcache.core import library
+from primcache.core import heap, library
 from primcache.core.dtypes import FLOATS
 from primcache.core.front import front
 from primcache.models import modules, registry
 from primcache.models.frozen import Contents, FrozenWeight, contents_of, first_format, refuse
-from primcache.pytorch import compat, huge_pages
+from primcache.pytorch import compat
 from primcache.pytorch.tensors import dtype_of, meta_of
 
 
@@ -36,7 +36,7 @@ def freeze(model: nn.Module, taken: set[nn.Module]) -> None:
         for module in group:
             module.weight = frozen
             modules.take(module, precision, is_frozen=True)
-        huge_pages.return_freed_memory()
+        heap.trim()
     for module in model.modules():
         if _frozen_names(module) and not compat.load_hook_ids(module, _refuse_loading):
             module.register_load_state_dict_pre_hook(_refuse_loading)

@@ -37,12 +37,6 @@ def allocate(size: int) -> Tensor:
     return compat.allocate((size,), (1,), torch.uint8)
 
 
-def return_freed_memory() -> None:
-    """glibc keeps a released weight's memory for reuse, which a mapped buffer would never make."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def _mapped(size: int, page: int) -> Tensor:
     memory = mmap.mmap(-1, size + page, flags=mmap.MAP_PRIVATE)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % page

@@ -85,15 +85,17 @@ def test_a_pickle_may_be_the_first_to_import_torch():
     """)
 
 
-def test_importing_after_torch_loads_nothing_and_hooks_into_nothing():
+def test_importing_after_torch_loads_nothing_and_only_waits_for_transformers():
     run_python(
         """
         import os, sys, torch
         finders, forks = list(sys.meta_path), []
         os.register_at_fork = lambda **hooks: forks.append(hooks)
         import primcache
-        assert (sys.meta_path, forks) == (finders, [])
-        assert [name for name in sys.modules if "primcache." in name] == ["primcache._stored"]
+        assert (sys.meta_path[1:], forks) == (finders, [])
+        assert type(sys.meta_path[0]).__module__ == "wrapt.importer"
+        loaded = [name for name in sys.modules if "primcache." in name]
+        assert loaded == ["primcache._stored", "primcache._transformers"]
         """,
         PRIMCACHE_CAPACITY="not read yet",
     )

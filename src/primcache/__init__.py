@@ -4,11 +4,12 @@ import importlib as _importlib
 
 import lazy_loader
 
-from primcache import _stored
+from primcache import _stored, _transformers
 
 __version__ = "0.1.0"
 
 _stored.register_once_torch_is_imported()
+_transformers.register_once_transformers_is_imported()
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 

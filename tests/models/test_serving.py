@@ -17,7 +17,8 @@ def test_four_threads_serve_one_model(accelerate):
 
     @torch.no_grad()
     def serve(tokens):
-        return model(tokens)[0]
+        with primcache.override(route="onednn"):  # it holds for one thread
+            return model(tokens)[0]
 
     expected = [serve(tokens) for tokens in requests]
     model = accelerate(model)

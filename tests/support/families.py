@@ -58,7 +58,10 @@ def phi(**options):
 def t5(**options):
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": LAYERS, "num_heads": 4}
     own = {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 1}
-    return build("T5ForConditionalGeneration", **_TOKENS | sizes | own | options)
+    model = build("T5ForConditionalGeneration", **_TOKENS | sizes | own | options)
+    with torch.no_grad():
+        model.shared.weight *= 0.05  # the head is tied to it, and would only repeat the last token
+    return model
 
 
 def whisper(**options):

@@ -10,7 +10,7 @@ from torch import nn
 
 from primcache.core import library
 from primcache.core.dtypes import FLOATS
-from primcache.models import modules, registry
+from primcache.models import hugging_face, modules, registry
 from primcache.models.frozen import contents_of
 from primcache.models.modules import Optimized
 from primcache.models.optimization import walk
@@ -62,9 +62,9 @@ def explain(model: nn.Module) -> Explanation:
 
 def _report(name: str, module: nn.Module, parent: nn.Module | None) -> LayerReport:
     kind, why_left = type(module).__name__, _why_left(module, parent)
-    if not modules.storage_of(module):
+    weight: Any = getattr(module, "weight", None) if modules.storage_of(module) else None
+    if weight is None:
         return LayerReport(name, kind, not why_left, why_left or "", None, 0)
-    weight: Any = module.weight
     asked = getattr(module, "_primcache_precision", None)
     packed = registry.packed_forms([weight])
     nbytes = sum(each.nbytes for each in packed)
@@ -82,6 +82,8 @@ def _report(name: str, module: nn.Module, parent: nn.Module | None) -> LayerRepo
         notes.append("read afresh: its weight has no version counter or is no plain parameter")
     elif not nbytes:
         notes.append("packs at its first use without gradients")
+    if modules.role_of(module):
+        notes.append("skips padding")
     return LayerReport(name, kind, not why_left, "; ".join(notes), precision, nbytes)
 
 
@@ -110,7 +112,10 @@ def _why_left(module: nn.Module, parent: nn.Module | None) -> str | None:
         return "primcache has nothing faster for this kind"
     if reason := modules.obstacle(module, parent):
         return reason
-    if not isinstance(module, Optimized):
+    if modules.is_attention(module):
+        if reason := hugging_face.why_unused(module):
+            return reason
+    elif not isinstance(module, Optimized):
         return "excluded, or not optimised"
     if isinstance(parent, nn.TransformerEncoderLayer) and _takes_fast_path(parent):
         return "torch's fused fast path never calls it in eval mode without gradients"

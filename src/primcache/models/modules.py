@@ -1,7 +1,7 @@
 """Which modules `optimize` takes, and the classes that it gives them.
 
 A taken module keeps its identity and all its state. Only its class changes, to a subclass of the
-same name whose ``forward`` calls primcache.
+same name whose ``forward`` calls primcache. So it is with a module that has a role in `padding`.
 """
 
 from __future__ import annotations
@@ -15,17 +15,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from primcache.models import registry
+from primcache.models import hugging_face, padding, registry
 from primcache.models.frozen import FrozenWeight, contents_of, refuse_gradient
-from primcache.models.layers import CHECKS, FORWARDS, STORAGES
+from primcache.models.layers import CHECKS, FORWARDS, RECOGNISERS, STORAGES
 from primcache.models.layers.layer import defined_as
 from primcache.models.registry import Derivation
 from primcache.pytorch.compat import count_dispatch_modes, is_jit_tracing
 from primcache.pytorch.fallback import needs_gradient
 from primcache.pytorch.packing import Precision
 
-_FORMAT_VERSIONS = (1, 2)
-"""The second also has a precision, and says whether the module is frozen."""
+_FORMAT_VERSIONS = (1, 2, 3)
+"""The second also has a precision, and says whether the module is frozen. The third adds a role."""
+_ATTENTION = "transformers' attention"
 
 
 class Optimized:
@@ -34,6 +35,7 @@ class Optimized:
     _primcache_original: type[nn.Module]
     _primcache_precision: Precision | None
     _primcache_is_frozen: bool
+    _primcache_role: str | None
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = self.__getstate__()  # type: ignore[attr-defined, unused-ignore]
@@ -41,6 +43,8 @@ class Optimized:
             self._primcache_original,
             (self._primcache_precision, self._primcache_is_frozen),
         )
+        if self._primcache_role:
+            return _unpickle, (3, original, *options, self._primcache_role), state
         return _unpickle, (2, original, *options) if any(options) else (1, original), state
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -55,13 +59,19 @@ def _full_name(cls: type) -> str:
 
 
 def _known_base(cls: type) -> str | None:
-    """The full name of the class among `FORWARDS` that this one is or derives from."""
-    names = (_full_name(base) for base in cls.__mro__ if not issubclass(base, Optimized))
-    return next((name for name in names if name in FORWARDS), None)
+    """The class among `FORWARDS` that this one is or derives from, or what it is known to do."""
+    bases = [base for base in cls.__mro__ if not issubclass(base, Optimized)]
+    if name := next((name for name in map(_full_name, bases) if name in FORWARDS), None):
+        return name
+    if hugging_face.is_attention(bases[0]):
+        return _ATTENTION
+    return next((name for name, recognises in RECOGNISERS.items() if recognises(bases[0])), None)
 
 
 def _has_known_forward(cls: Any) -> bool:
     base = _known_base(cls)
+    if base == _ATTENTION or base in RECOGNISERS:
+        return True
     return base is not None and defined_as(cls.forward) == f"{base}.forward"
 
 
@@ -72,16 +82,73 @@ def storage_of(module: nn.Module) -> Derivation | None:
 
 def take(module: nn.Module, precision: Precision | None, is_frozen: bool = False) -> None:
     """Gives a module, taken before or not, the class for these options."""
-    original: Any = module._primcache_original if isinstance(module, Optimized) else type(module)
     options = (precision, is_frozen) if storage_of(module) else (None, False)
-    module.__class__ = _optimized_class(original, *options)
+    module.__class__ = _optimized_class(_original_of(module), *options, role_of(module))
+
+
+def role_of(module: nn.Module) -> str | None:
+    return module._primcache_role if isinstance(module, Optimized) else None
+
+
+def give_role(module: nn.Module, role: str | None) -> None:
+    """Changes what a module does about padding, and nothing else."""
+    if role == role_of(module):
+        return
+    options: Any = (None, False)
+    if isinstance(module, Optimized):
+        options = module._primcache_precision, module._primcache_is_frozen
+    original = _original_of(module)
+    is_plain = role is None and not is_known(module)
+    _change_class(module, original if is_plain else _optimized_class(original, *options, role))
+
+
+def release(module: nn.Module) -> None:
+    """Gives a module its own class back."""
+    _change_class(module, _original_of(module))
+
+
+def _change_class(module: nn.Module, cls: Any) -> None:
+    if isinstance(module, Optimized) and Optimized not in type(module).__bases__:
+        type(module).__bases__ = (cls,)  # a parametrization has since put a class of its own on top
+    else:
+        module.__class__ = cls
+
+
+def _original_of(module: nn.Module) -> Any:
+    return module._primcache_original if isinstance(module, Optimized) else type(module)
 
 
 @functools.cache
-def _optimized_class(original: Any, precision: Precision | None, is_frozen: bool) -> Any:
+def _optimized_class(
+    original: Any, precision: Precision | None, is_frozen: bool, role: str | None
+) -> Any:
     registry.watch_optimizers()
+    members = {
+        "_primcache_original": original,
+        "_primcache_precision": precision,
+        "_primcache_is_frozen": is_frozen,
+        "_primcache_role": role,
+        "__module__": original.__module__,
+        "__doc__": original.__doc__,
+    }
     base = _known_base(original)
-    assert base is not None
+    if base == _ATTENTION:
+        members |= hugging_face.MEMBERS
+    elif base:
+        members["forward"] = _forward(original, base, precision, is_frozen)
+    if role:
+        name = padding.METHODS[role]
+
+        def inherited(self: nn.Module, *positional: Any, **named: Any) -> Any:
+            return getattr(original, name)(self, *positional, **named)
+
+        members[name] = padding.skipping(
+            role, members.get(name, inherited), getattr(original, name)
+        )
+    return type(original.__name__, (Optimized, original), members)
+
+
+def _forward(original: Any, base: str, precision: Precision | None, is_frozen: bool) -> Any:
     through_primcache, is_intact, known_forward = FORWARDS[base], CHECKS[base], original.forward
     input_name = known_forward.__code__.co_varnames[1]
 
@@ -109,15 +176,7 @@ def _optimized_class(original: Any, precision: Precision | None, is_frozen: bool
             return through_primcache(self, given[0])
         return original.forward(self, *positional, **named)
 
-    members = {
-        "forward": forward,
-        "_primcache_original": original,
-        "_primcache_precision": precision,
-        "_primcache_is_frozen": is_frozen,
-        "__module__": original.__module__,
-        "__doc__": original.__doc__,
-    }
-    return type(original.__name__, (Optimized, original), members)
+    return forward
 
 
 def _needs_plain_weight(module: Any, input: object) -> bool:
@@ -131,6 +190,10 @@ def is_known(module: nn.Module) -> bool:
     return _known_base(type(module)) is not None
 
 
+def is_attention(module: nn.Module) -> bool:
+    return _known_base(type(module)) == _ATTENTION
+
+
 def namesake(module: nn.Module) -> str | None:
     """The full name of a module's class, if that has nothing but its name from a known one."""
     cls = type(module)
@@ -140,11 +203,13 @@ def namesake(module: nn.Module) -> str | None:
 
 def obstacle(module: nn.Module, parent: nn.Module | None) -> str | None:
     """Why a module of a known kind can't be taken, if it can't."""
-    cls = module._primcache_original if isinstance(module, Optimized) else type(module)
+    cls = _original_of(module)
     base = _known_base(cls)
     assert base is not None
     if "forward" in vars(module):
         return "it has its own forward"
+    if base == _ATTENTION:
+        return hugging_face.obstacle(module)
     if not _has_known_forward(cls):
         return f"its class, {_full_name(cls)}, has its own forward"
     if (is_intact := CHECKS[base]) and not is_intact(module):
@@ -163,15 +228,16 @@ def _unpickle(
     original: Any,
     precision: Precision | None = None,
     is_frozen: bool = False,
+    role: str | None = None,
 ) -> Any:
     """Stored pickles name this function: it must keep its name, module and arguments."""
     if version not in _FORMAT_VERSIONS:
         raise ValueError(
-            f"expected an optimised module of format 1 or 2, got format {version}: "
+            f"expected an optimised module of format 1 to 3, got format {version}: "
             "upgrade primcache to read it"
         )
     # The class may have changed since, or have been taken by a release that went by its name.
-    is_taken = _has_known_forward(original)
+    is_taken = _has_known_forward(original) or (role and not _known_base(original))
     return object.__new__(
-        _optimized_class(original, precision, is_frozen) if is_taken else original
+        _optimized_class(original, precision, is_frozen, role) if is_taken else original
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
-from primcache.models import freezing, modules, registry
+from primcache.models import freezing, modules, padding_survey, registry
 from primcache.models.frozen import contents_of
 from primcache.models.modules import Optimized
 from primcache.pytorch.packing import Precision, check_precision
@@ -31,8 +31,9 @@ def optimize(
     exclude: Iterable[str] = (),
     precision: Precision | None = None,
     freeze: bool = False,
+    skip_padding: bool = False,
 ) -> Model:
-    """Moves a model's linear layers, convolutions, layer norms and some activations onto primcache.
+    """Moves a model's linear layers, convolutions, norms, attention and activations to primcache.
 
     Works in place and returns the model. Weights are packed at their first use without gradients.
     `exclude` has names, as in ``named_modules()``, or glob patterns; those modules and all inside
@@ -41,10 +42,15 @@ def optimize(
     `precision` says how products are stored and computed: in their weights' own dtype, in
     ``"bfloat16"``, or in ``"int8"``, which convolutions don't take up. `freeze` packs at once, and
     releases the plain weights: the model then takes no write or gradient until `restore`.
+
+    With `skip_padding`, a call without gradients computes only the positions that its
+    ``attention_mask`` keeps. The model is tried on a small batch first, and `ValueError` is raised
+    if it mixes positions other than through masked attention.
     """
     check_precision(precision)
-    if not isinstance(freeze, bool):
-        raise TypeError(f"freeze must be True or False, got {freeze!r}")
+    for name, flag in (("freeze", freeze), ("skip_padding", skip_padding)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
     found = list(walk(model))
     left: set[nn.Module] = set()
     for pattern in [exclude] if isinstance(exclude, str) else exclude:
@@ -68,10 +74,13 @@ def optimize(
                 f"expected precision={has!r}, at which the model is frozen, got {precision!r}: "
                 "call primcache.restore(model) first"
             )
+    roles = padding_survey.roles_in(model, left) if skip_padding else {}
     for module in taken - frozen:
         if getattr(module, "_primcache_precision", precision) != precision:
             registry.forget(module.parameters(recurse=False))
         modules.take(module, precision)
+    for _, module, _ in found:
+        modules.give_role(module, roles.get(module))
     if freeze:
         freezing.freeze(model, taken)
     return model
@@ -82,13 +91,8 @@ def restore(model: Model) -> Model:
     found = list(walk(model))
     freezing.thaw(model)
     for _, module, _ in found:
-        cls: Any = type(module)
-        if not isinstance(module, Optimized):
-            continue
-        if Optimized in cls.__bases__:
-            module.__class__ = cls._primcache_original
-        else:  # a parametrization has since put a class of its own on top
-            cls.__bases__ = (module._primcache_original,)
+        if isinstance(module, Optimized):
+            modules.release(module)
     return refresh(model)
 
 

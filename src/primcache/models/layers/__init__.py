@@ -16,3 +16,11 @@ CHECKS = {name: layer.is_intact for layer in LAYERS.values() for name in layer.m
 
 STORAGES = {name: storage for layer in LAYERS.values() for name, storage in layer.storage.items()}
 """For those whose ``weight`` is packed, how that is stored."""
+
+RECOGNISERS = {
+    name: layer.recognises
+    for layer in LAYERS.values()
+    if layer.recognises
+    for name in layer.modules
+}
+"""For the entries of `FORWARDS` that name no class, which classes they stand for."""

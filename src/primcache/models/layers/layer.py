@@ -35,6 +35,8 @@ class Layer(NamedTuple):
     """Whether the attributes that a module's own ``forward`` calls are still the usual ones."""
     storage: Mapping[str, Derivation] = {}
     """For those of its classes whose ``weight`` is packed, how that is stored."""
+    recognises: Callable[[type], bool] | None = None
+    """Whether a class of any name is this layer. `modules` then has one entry, for all such."""
 
 
 def defined_as(function: object) -> str | None:

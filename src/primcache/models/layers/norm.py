@@ -1,4 +1,4 @@
-"""Layer norms."""
+"""Layer norms, RMS norms and group norms."""
 
 from __future__ import annotations
 
@@ -6,12 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 
+from primcache.core import settings
 from primcache.models.graph import nodes
-from primcache.models.layers.layer import Call, Layer
-from primcache.ops.normalization import LAYER_NORM, layer_norm
+from primcache.models.layers import rms_styles
+from primcache.models.layers.layer import Call, Forward, Layer
+from primcache.ops.group_norm import group_norm
+from primcache.ops.normalization import LAYER_NORM, MODEL_RMS_NORM, layer_norm, rms_norm
+from primcache.pytorch.dispatch import call
+from primcache.pytorch.fallback import needs_gradient
+
+_TORCH = "torch.nn.modules.normalization"
 
 
 def _forward(module: Any, input: Tensor) -> Tensor:
@@ -30,4 +37,47 @@ def _call(_: None, input: Tensor, shape: Sequence[int], weight: Any, bias: Any, 
     return LAYER_NORM, (input, weight, bias), (tuple(shape), eps)
 
 
-LAYERS = (Layer(layer_norm, {"torch.nn.modules.normalization.LayerNorm": _forward}, _lower, _call),)
+def _by_our_kernel(forward: Forward) -> Forward:
+    """oneDNN has no part in it, so `strict` would make a model that runs raise instead."""
+
+    def choose(module: Any, input: Tensor) -> Tensor:
+        is_off = settings.current().keeps_to_onednn
+        return (module._primcache_original.forward if is_off else forward)(module, input)
+
+    return choose
+
+
+@_by_our_kernel
+def _group_forward(module: Any, input: Tensor) -> Tensor:
+    return group_norm(input, module.num_groups, module.weight, module.bias, module.eps)
+
+
+@_by_our_kernel
+def _rms_forward(module: Any, input: Tensor) -> Tensor:
+    return rms_norm(input, module.normalized_shape, module.weight, module.eps)
+
+
+@_by_our_kernel
+def _spelled_out_forward(module: Any, input: Tensor) -> Tensor:
+    """The class's own arithmetic serves gradients, and operands that it wasn't checked on."""
+    original, weight = module._primcache_original, module.weight
+    spelling = rms_styles.spelling_of(original)
+    if spelling and type(weight) in (Tensor, nn.Parameter) and not needs_gradient((input, weight)):
+        style = spelling.styles.get((input.dtype, weight.dtype))
+        eps = getattr(module, spelling.epsilon)
+        if style and type(eps) is float and weight.dim() == 1 and weight.shape == input.shape[-1:]:
+            return call(MODEL_RMS_NORM, (input, weight), (eps, style))
+    return original.forward(module, input)  # type: ignore[no-any-return]
+
+
+LAYERS = (
+    Layer(layer_norm, {f"{_TORCH}.LayerNorm": _forward}, _lower, _call),
+    Layer(group_norm, {f"{_TORCH}.GroupNorm": _group_forward}),
+    Layer(rms_norm, {f"{_TORCH}.RMSNorm": _rms_forward}),
+    Layer(
+        _spelled_out_forward,
+        {"a spelled-out RMS norm": _spelled_out_forward},
+        is_intact=lambda module: not rms_styles.has_own_helper(module),
+        recognises=lambda cls: rms_styles.spelling_of(cls) is not None,
+    ),
+)

@@ -1,0 +1,145 @@
+"""Skips padded positions while a model runs.
+
+A *stack* is the model that takes the ``attention_mask``. For the length of its call, each of its
+*row-wise* parts computes the kept rows alone, and hands back a tensor of the usual shape.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from primcache.pytorch import compat
+
+STACK, ROWS, FEED_FORWARD = "stack", "rows", "feed_forward"
+METHODS = {STACK: "forward", ROWS: "forward", FEED_FORWARD: "feed_forward_chunk"}
+"""For each role that a module can have, the method that changes. Pickles hold these roles."""
+
+_INPUTS = "input_ids", "inputs_embeds"
+_PER_POSITION = {*_INPUTS, "attention_mask", "token_type_ids", "position_ids", "cache_position"}
+_CACHES = "cache", "past_key_values"
+
+
+class Positions(NamedTuple):
+    kept: Tensor
+    """Booleans, batch by length."""
+    rows: Tensor
+    """Where the kept positions are, counted through the batch."""
+    sources: Tensor
+    """For every position, which of `rows` gives its value."""
+
+    @classmethod
+    def of(cls, kept: Tensor) -> Positions:
+        """Padding copies its own sequence's first row, so that a NaN gets into no other."""
+        counts, flat = kept.sum(1), kept.flatten()
+        firsts = counts.cumsum(0) - counts
+        sources = (flat.cumsum(0) - 1).view(kept.shape).where(kept, firsts[:, None])
+        return cls(kept, flat.nonzero()[:, 0], sources.flatten())
+
+    def describe(self, values: Sequence[object]) -> bool:
+        """Whether each of these has a row for each position."""
+        shape = self.kept.shape
+        return bool(values) and all(type(it) is Tensor and it.shape[:-1] == shape for it in values)
+
+    def gather(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.rows)[None]
+
+    def spread(self, gathered: Tensor) -> Tensor:
+        return gathered[0].index_select(0, self.sources).view(*self.kept.shape, gathered.shape[-1])
+
+
+class _Call(threading.local):
+    positions: Positions | None = None
+    is_suspended = False
+
+
+_call = _Call()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """This thread computes every position meanwhile."""
+    try:
+        _call.is_suspended = True
+        yield
+    finally:
+        _call.is_suspended = False
+
+
+def named_arguments(
+    forward: Callable[..., Any], positional: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    return dict(zip(_parameters(forward)[1:], positional, strict=False), **named)
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)
+
+
+def positions_of(stack: nn.Module, arguments: Mapping[str, Any]) -> Positions | None:
+    """What a call must compute, if it has padding and no positions but those of its mask."""
+    given = {name: it for name, it in arguments.items() if not isinstance(it, int | None)}
+    caches = [given.pop(name) for name in _CACHES if name in given]
+    mask, input = given.get("attention_mask"), given.get(_INPUTS[0], given.get(_INPUTS[1]))
+    if not (type(mask) is type(input) is Tensor and given.keys() <= _PER_POSITION):
+        return None
+    if not (mask.is_cpu and mask.dim() == 2 and mask.shape == input.shape[:2] and mask.numel()):
+        return None
+    if not all(hasattr(it, "get_seq_length") and not it.get_seq_length() for it in caches):
+        return None
+    kept = mask != 0
+    if kept.all():
+        return None
+    # Whatever the mask says, a pooler reads the first position, and `generate` the last.
+    is_causal = any(vars(module).get("is_causal") for module in stack.modules())
+    kept[:, -1 if is_causal else 0] = True
+    return Positions.of(kept)
+
+
+def _with(positions: Positions | None, method: Any, /, *positional: Any, **named: Any) -> Any:
+    before = _call.positions
+    try:
+        _call.positions = positions
+        return method(*positional, **named)
+    finally:
+        _call.positions = before
+
+
+def _is_plain_inference() -> bool:
+    is_traced = compat.is_jit_tracing() or compat.count_dispatch_modes() or compat.is_transforming()
+    return not (is_traced or torch.is_grad_enabled() or compat.is_in_forward_ad())
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """A hook inside it expects the usual shapes, and dropout would draw other numbers."""
+    inner = list(module.modules())[1:]
+    return any(compat.has_forward_hooks(it) or it.training for it in inner)
+
+
+def skipping(role: str, usual: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
+    """The method for a role. It calls `usual`, and has the signature of `like`."""
+
+    def of_stack(self: nn.Module, *positional: Any, **named: Any) -> Any:
+        if is_dynamo_compiling():
+            return usual(self, *positional, **named)
+        positions = None
+        if _is_plain_inference() and not _call.is_suspended:
+            positions = positions_of(self, named_arguments(like, positional, named))
+        return _with(positions, usual, self, *positional, **named)
+
+    def of_rows(self: nn.Module, *positional: Any, **named: Any) -> Any:
+        positions = None if is_dynamo_compiling() else _call.positions
+        if positions is None or named or not positions.describe(positional) or _is_watched(self):
+            return usual(self, *positional, **named)
+        return positions.spread(_with(None, usual, self, *map(positions.gather, positional)))
+
+    return functools.wraps(like)(of_stack if role == STACK else of_rows)

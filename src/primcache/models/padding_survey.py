@@ -1,0 +1,209 @@
+"""Finds where a model may skip padding, or why it may not, by running it on a small batch."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from primcache.models import modules, padding
+from primcache.models.padding import FEED_FORWARD, METHODS, ROWS, STACK, Positions
+
+_MASK = "11111111111", "11111000000", "00011101111"
+"""No padding, padding on the right, and padding on the left with a hole."""
+_MIXING_FILES = ("conv", "rnn", "pooling", "batchnorm", "instancenorm", "fold")
+_MIXING_CLASSES = nn.GroupNorm, nn.LocalResponseNorm
+
+Run = Callable[[], Any]
+
+
+def _refuse(found: str) -> NoReturn:
+    raise ValueError(
+        "skip_padding: expected a transformers model of text that mixes positions only through "
+        f"masked attention, got {found}"
+    )
+
+
+def roles_in(model: nn.Module, left: Collection[nn.Module]) -> dict[nn.Module, str]:
+    """The role of each module that has one. Changes nothing, and raises `ValueError` to refuse."""
+    # These are refused unseen, since weights that are zero today would hide them from the trial.
+    for name, module in model.named_modules():
+        if _mixes_positions(module):
+            _refuse(f"one with a {type(module).__name__} at {name or 'its top'!r}")
+    stacks = [module for module in model.modules() if _is_stack(module) and module not in left]
+    if not stacks:
+        _refuse(f"a {type(model).__name__}, in which no such model takes an attention_mask")
+    with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng([]):
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        undo.enter_context(padding.suspended())
+        return _Trial(model, stacks).roles(left)
+
+
+def _mixes_positions(module: nn.Module) -> bool:
+    files = {cls.__module__.removeprefix("torch.nn.modules.") for cls in type(module).__mro__}
+    # Tokens compete for an expert's capacity, which a small batch doesn't fill.
+    has_capacity = bool(getattr(module, "expert_capacity", None))
+    return isinstance(module, _MIXING_CLASSES) or has_capacity or bool(files & {*_MIXING_FILES})
+
+
+def _takes_mask(module: nn.Module) -> bool:
+    bases = {f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__}
+    is_model = "transformers.modeling_utils.PreTrainedModel" in bases
+    return is_model and "attention_mask" in inspect.signature(type(module).forward).parameters
+
+
+def _is_stack(module: nn.Module) -> bool:
+    is_innermost = _takes_mask(module) and sum(map(_takes_mask, module.modules())) == 1
+    return is_innermost and "forward" not in vars(module)
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(each)
+
+
+def _agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    if actual.shape != expected.shape or not expected.numel():
+        return actual.shape == expected.shape
+    size = float(expected.double().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(actual.double(), expected.double(), 0, tolerance * size)
+
+
+class _Trial:
+    def __init__(self, model: Any, stacks: list[Any]) -> None:
+        self.model, self.stacks = model, stacks
+        self.mask = torch.tensor([[*map(int, row)] for row in _MASK], device="cpu")
+        self.positions: Positions | None = None
+        self.active: set[nn.Module] = set()
+        # For each part, its arguments in each call that would skip; None if they aren't rows.
+        self.calls: defaultdict[nn.Module, list[Any]] = defaultdict(list)
+        self.parts = {it for stack in stacks for it in stack.modules()} - {*stacks}
+
+    def roles(self, left: Collection[nn.Module]) -> dict[nn.Module, str]:
+        run, expected = self._first_run()
+        linears = {it for it in self.calls if modules.storage_of(it) and self._gets_rows(it)}
+        roles = dict.fromkeys(self.active, STACK)
+        for part in self.calls:
+            inside = set(part.modules())
+            products = {it for it in inside if modules.storage_of(it)}
+            is_free = inside.isdisjoint(left) and _can_change_class(part)
+            if is_free and products and products <= linears and (role := self._role_of(part)):
+                roles[part] = role
+        with self._hooks(self._scramble, linears | {it for it in roles if roles[it] == ROWS}):
+            actual = list(_tensors(run()))
+        if len(actual) != len(expected) or not all(map(self._agree_where_kept, actual, expected)):
+            _refuse(f"a {type(self.model).__name__} whose results depend on its padding")
+        return roles
+
+    def _ways_to_call(self) -> Iterator[Run]:
+        config = self.stacks[0].config
+        count = min(getattr(config, "vocab_size", None) or 16, 1000)
+        tokens = count - 1 - torch.arange(self.mask.numel(), device="cpu") * 7 % (count // 2)
+        tokens = tokens.view_as(self.mask)
+        tokens = tokens.where(self.mask != 0, getattr(config, "pad_token_id", None) or 0)
+        batch = {"input_ids": tokens, "attention_mask": self.mask}
+        yield lambda: self.model(**batch)
+        yield lambda: self.model(**batch, decoder_input_ids=tokens[:1, :5].expand(len(tokens), -1))
+        yield lambda: self.model(tokens, self.mask)
+        yield lambda: self.model(dict(batch))
+
+    def _first_run(self) -> tuple[Run, list[Tensor]]:
+        errors = []
+        for run in self._ways_to_call():
+            self.calls.clear()
+            self.active.clear()
+            try:
+                with self._hooks(self._note, self.parts):
+                    results = [each.clone() for each in _tensors(run())]
+            except Exception as error:  # foreign code, called in a way that it may not take
+                errors.append(f" ({type(error).__name__}: {error})")
+                continue
+            if results and self.active:
+                return run, results
+        _refuse(
+            f"a {type(self.model).__name__} that can't be tried on input_ids and an attention_mask"
+            f"{''.join(errors[:1])}: if it wraps such a model, optimise that one"
+        )
+
+    def _hooks(self, hook: Callable[..., Any], parts: Collection[nn.Module]) -> ExitStack:
+        undo, self.positions = ExitStack(), None
+        for stack in self.stacks:
+            undo.enter_context(stack.register_forward_pre_hook(self._enter, with_kwargs=True))
+            undo.enter_context(stack.register_forward_hook(self._leave))
+        for part in parts:
+            undo.enter_context(part.register_forward_hook(hook, with_kwargs=True))
+        return undo
+
+    def _enter(self, stack: nn.Module, positional: Any, named: Any) -> None:
+        arguments = padding.named_arguments(type(stack).forward, positional, named)
+        self.positions = padding.positions_of(stack, arguments)
+        if self.positions:
+            self.active.add(stack)
+
+    def _leave(self, *_: object) -> None:
+        self.positions = None
+
+    def _note(self, part: nn.Module, positional: Any, named: Any, result: Any) -> None:
+        if not self.positions:
+            return
+        if hasattr(part, METHODS[FEED_FORWARD]):
+            positional, named, result = positional[:1], {}, next(_tensors(result), None)
+        has_rows = positional and not named and self.positions.describe((*positional, result))
+        self.calls[part].append((self.positions, positional) if has_rows else None)
+
+    def _gets_rows(self, part: nn.Module) -> bool:
+        """One that also gets other things could get them in a shape like the mask's."""
+        return all(self.calls[part])
+
+    def _role_of(self, part: nn.Module) -> str | None:
+        if not self._gets_rows(part):
+            return None
+        if modules.storage_of(part):
+            return ROWS
+        role = FEED_FORWARD if hasattr(part, METHODS[FEED_FORWARD]) else ROWS
+        is_row_wise = partial(_is_row_wise, getattr(part, METHODS[role]))
+        return role if is_row_wise(*self.calls[part][0]) else None
+
+    def _scramble(self, part: nn.Module, positional: Any, named: Any, result: Any) -> Any:
+        if not (self.positions and self.positions.describe([result])):
+            return None
+        filler = self.positions.spread(self.positions.gather(result))
+        return result.where(self.positions.kept[..., None], 1 - 3 * filler)
+
+    def _agree_where_kept(self, actual: Tensor, expected: Tensor) -> bool:
+        if actual.shape == expected.shape and actual.shape[:2] == self.mask.shape:
+            actual, expected = actual[self.mask != 0], expected[self.mask != 0]
+        elif actual.dim() == 4 and (actual.shape[0], actual.shape[2]) == self.mask.shape:
+            actual, expected = (it.transpose(1, 2)[self.mask != 0] for it in (actual, expected))
+        return _agree(actual, expected, 1e-5)
+
+
+def _can_change_class(part: nn.Module) -> bool:
+    is_patched = any(method in vars(part) for method in METHODS.values())
+    if is_patched or parametrize.is_parametrized(part) or isinstance(part, torch.jit.ScriptModule):
+        return False
+    return not (modules.is_known(part) and modules.obstacle(part, None))
+
+
+def _is_row_wise(method: Any, positions: Positions, arguments: tuple[Tensor, ...]) -> bool:
+    """Whether it gives the same rows when they are gathered, and writes to no argument."""
+    given = [each.clone() for each in arguments]
+    try:
+        expected = positions.gather(method(*given))
+        actual = method(*map(positions.gather, arguments))
+    except Exception:  # foreign code, given a shape that it may not take
+        return False
+    tolerance = max(1e-5, 2 * torch.finfo(expected.dtype).eps)
+    return all(map(torch.equal, given, arguments)) and _agree(actual, expected, tolerance)

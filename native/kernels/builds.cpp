@@ -40,6 +40,7 @@ pc_status pc_add_pointwise(pc_plan *plan, const pc_pointwise *step) {
     return add_build(plan, *step);
 }
 pc_status pc_add_softmax(pc_plan *plan, const pc_softmax *step) { return add_build(plan, *step); }
+pc_status pc_add_rotary(pc_plan *plan, const pc_rotary *step) { return add_build(plan, *step); }
 pc_status pc_add_stream(pc_plan *plan, const pc_stream *step) { return add_build(plan, *step); }
 pc_status pc_add_winograd(pc_plan *plan, const pc_winograd *step) { return add_build(plan, *step); }
 

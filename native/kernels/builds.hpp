@@ -15,6 +15,7 @@
     std::unique_ptr<Step> make_step(const pc_product &);                                           \
     std::unique_ptr<Step> make_step(const pc_quantize &);                                          \
     std::unique_ptr<Step> make_step(const pc_rescale &);                                           \
+    std::unique_ptr<Step> make_step(const pc_rotary &);                                            \
     std::unique_ptr<Step> make_step(const pc_softmax &);                                           \
     std::unique_ptr<Step> make_step(const pc_stream &);                                            \
     std::unique_ptr<Step> make_step(const pc_winograd &);                                          \

@@ -185,6 +185,15 @@ std::unique_ptr<Step> make_step(const pc_pointwise &spec) {
     if (name == "div") return cheap([](Vector a, Vector b) { return a / b; });
     if (name == "maximum") return cheap([](Vector a, Vector b) { return maximum(a, b); });
     if (name == "minimum") return cheap([](Vector a, Vector b) { return minimum(a, b); });
+    if (name == "scale") return cheap([=](Vector x) { return x * p; });
+
+    // activation(a) * b, rounded in between as eager's two operators round.
+    const auto gated = [&, dtype = spec.result.dtype](auto activation) {
+        return costly([=](Vector a, Vector b) { return rounded_to(dtype, activation(a)) * b; });
+    };
+    if (name == "gated_silu") return gated([](Vector x) { return silu(x); });
+    if (name == "gated_gelu") return gated([](Vector x) { return gelu(x); });
+    if (name == "gated_gelu_tanh") return gated([](Vector x) { return gelu_tanh(x); });
 
     return with_function(name, spec.parameters, cheap, costly);
 }

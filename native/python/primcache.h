@@ -178,6 +178,19 @@ typedef struct {
 } pc_copy;
 pc_status pc_add_copy(pc_plan *plan, const pc_copy *step);
 
+/* Repeats a copy for each of some adjacent int64 indices: the i-th goes from i steps into the
+ * source to indices[i] steps into the result. If any is outside [0, limit), it only asks for a
+ * repair. */
+typedef struct {
+    pc_copy copy;
+    pc_place indices;
+    int64_t length;
+    int64_t limit;
+    int64_t source_step;
+    int64_t result_step;
+} pc_indexed_copy;
+pc_status pc_add_indexed_copy(pc_plan *plan, const pc_indexed_copy *step);
+
 typedef struct {
     pc_place result;
     int64_t bytes;
@@ -402,6 +415,18 @@ typedef struct {
     int32_t adds_one_to_weight;
 } pc_rms_norm;
 pc_status pc_add_rms_norm(pc_plan *plan, const pc_rms_norm *step);
+
+/* Reads slots 0 to 2. All four have one dtype and four dimensions, and no gaps in the last.
+ * Features beyond the width of cos and sin are copied. */
+typedef struct {
+    pc_isa isa;
+    int32_t threads;
+    pc_tensor source;
+    pc_tensor cos;
+    pc_tensor sin;
+    pc_tensor result;
+} pc_rotary;
+pc_status pc_add_rotary(pc_plan *plan, const pc_rotary *step);
 
 /* The source and the result have one layout, without gaps. Asks for a repair as attention does. */
 typedef struct {

@@ -34,6 +34,25 @@ void perform(const pc_copy &copy, const Frame &frame) {
                   [&](int64_t a, int64_t b) { std::memcpy(to + a, from + b, copy.bytes); });
 }
 
+void perform(const pc_indexed_copy &step, Frame &frame) {
+    const auto index = [&](int64_t at) {
+        int64_t value;
+        std::memcpy(&value, frame.at(step.indices) + at * sizeof value, sizeof value);
+        return value;
+    };
+    for (int64_t at = 0; at < step.length; ++at)
+        if (index(at) < 0 || index(at) >= step.limit) {
+            frame.needs_repair = true;
+            return;
+        }
+    for (int64_t at = 0; at < step.length; ++at) {
+        pc_copy copy = step.copy;
+        copy.source.offset += at * step.source_step;
+        copy.result.offset += index(at) * step.result_step;
+        perform(copy, frame);
+    }
+}
+
 void perform(const pc_fill &fill, const Frame &frame) {
     char *const to = frame.at(fill.result);
     for_each_cell(fill.grid, fill.bytes, [&](int64_t at, int64_t) {
@@ -76,6 +95,10 @@ using namespace primcache;
 
 pc_status pc_add_copy(pc_plan *plan, const pc_copy *step) {
     return add_step<Move<pc_copy>>(plan, step);
+}
+
+pc_status pc_add_indexed_copy(pc_plan *plan, const pc_indexed_copy *step) {
+    return add_step<Move<pc_indexed_copy>>(plan, step);
 }
 
 pc_status pc_add_fill(pc_plan *plan, const pc_fill *step) {

@@ -11,22 +11,7 @@ from support.comparison import assert_same_bits
 from support.small_models import assert_same
 from torch import nn
 
-from primcache.core.front import front
 from primcache.models.backend import compile_graph
-
-
-@pytest.fixture
-def crossings(monkeypatch):
-    """The number of calls in each run that has been performed."""
-    counts, link_run, perform_run = [], front.link_run, front.perform_run
-    monkeypatch.setattr(front, "link_run", lambda calls: (link_run(calls), len(calls)))
-
-    def counting(links, *rest):
-        counts.append(links[1])
-        perform_run(links[0], *rest)
-
-    monkeypatch.setattr(front, "perform_run", counting)
-    return counts
 
 
 def padded_tokens(length):

@@ -112,6 +112,15 @@ class Copy(NamedTuple):
     grid: Grid = Grid()
 
 
+class IndexedCopy(NamedTuple):
+    copy: Copy
+    indices: Place
+    length: int
+    limit: int
+    source_step: int
+    result_step: int
+
+
 class Fill(NamedTuple):
     result: Place
     bytes: int
@@ -148,6 +157,15 @@ class RmsNorm(NamedTuple):
     epsilon: float
     rounds_before_weight: bool
     adds_one_to_weight: bool
+
+
+class Rotary(NamedTuple):
+    isa: int
+    threads: int
+    source: Meta
+    cos: Meta
+    sin: Meta
+    result: Meta
 
 
 class GroupNorm(NamedTuple):
@@ -291,8 +309,8 @@ class Rescale(NamedTuple):
     finish: Finish
 
 
-_Move = Copy | Fill | Mask | Convert | Pack
-_Kernel = Softmax | Pointwise | Moments | Stream | Winograd | Product | Quantize | Rescale
+_Move = Copy | IndexedCopy | Fill | Mask | Convert | Pack
+_Kernel = Softmax | Rotary | Pointwise | Moments | Stream | Winograd | Product | Quantize | Rescale
 Step = Onednn | CheckMoments | _Move | _Kernel | Attention | RmsNorm | GroupNorm
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from primcache.models import registry
-from primcache.models.graph import channels, fuse, gather, nodes, projections, simplify
+from primcache.models.graph import channels, formulas, fuse, gather, nodes, projections, simplify
 from primcache.models.layers import LAYERS
 from primcache.pytorch.compat import is_erased
 from primcache.pytorch.packing import Precision, check_precision
@@ -33,8 +33,12 @@ def _set_precision(graph: Graph, precision: Precision | None) -> None:
 
 _PASSES = (
     simplify.drop_idle_dropout,
+    simplify.drop_idle_casts,
+    simplify.share_sizes,
     simplify.recognise_gelu,
     _lower_layers,
+    formulas.recognise_formulas,
+    simplify.share_unsqueezes,
     fuse.fuse_epilogues,
     projections.join_projections,
     channels.keep_channels_last,

@@ -15,18 +15,21 @@ from primcache.core.cache import plans
 from primcache.core.errors import Unsupported
 from primcache.core.front import front
 from primcache.models import registry
-from primcache.models.graph import nodes
+from primcache.models.graph import glue, nodes
 from primcache.models.layers import LAYERS
+from primcache.models.layers.layer import Call
 from primcache.models.registry import Entry
 from primcache.pytorch import compat
 from primcache.pytorch.run import Run
 from primcache.pytorch.run_builder import RunBuilder
 
 _UNKNOWN: Any = object()
+_CALLS_PER_SIGNATURE = 64
+"""A run of this many calls takes about as much memory as the binding of one signature."""
 
 
 class Stretch:
-    """A graph of layers, and views of their results, that returns a tuple of tensors.
+    """A graph of layers, with views and glue between them, that returns a tuple of tensors.
 
     A call that can't be a run, such as one that needs gradients, goes through the graph node
     by node. Both ways give the same bits.
@@ -59,23 +62,32 @@ class Stretch:
         ]
         self._identity = object()
 
+        self._reads = [(node, node.all_input_nodes) for node in self._nodes]
+        calls = [node for node in self._nodes if node.target in LAYERS or node.meta["call"]]
+        self._calls = {node: number for number, node in enumerate(calls)}
+        self._written = [
+            position[id(node.args[0])] for node in calls if node.meta["call"] is glue.index_copy
+        ]
+
     def call(self, *inputs: Any) -> Sequence[Tensor]:
         tensors = [inputs[at] for at in self._tensors]
         is_plain = not (compat.is_transforming() or torch.is_autocast_enabled("cpu"))
         layouts = front.signature_of_run(tensors, inputs) if is_plain else None
-        if layouts is not None and (entries := self._entries(inputs)) is not None:
+        written = [inputs[at] for at in self._written]
+        is_run = layouts is not None and all(map(_can_write, written))
+        if is_run and (entries := self._entries(inputs)) is not None:
             route = torch.get_num_threads(), settings.current().keeps_to_onednn
-            signature = (
-                *(self._identity, layouts, route, compat.flags()),
-                *[inputs[at] for at in self._numbers],
-                *[entry.weight._operand for entry in entries],
-            )
+            kind = self._identity, route, compat.flags(), *[it.weight._operand for it in entries]
+            signature = kind, layouts, *[inputs[at] for at in self._numbers]
             run = plans.derived.get(signature, _UNKNOWN)
             if run is _UNKNOWN:
-                plans.note_signature()
-                run = plans.derived[signature] = self._build(RunBuilder(*route), inputs, entries)
+                for _ in range(1 + len(self._calls) // _CALLS_PER_SIGNATURE):
+                    plans.note_signature()
+                run = plans.derived[signature] = self._build(inputs, entries, route, kind)
             if run is not None:
                 tensors += [entry.bias for entry in entries if entry.bias is not None]
+                if written:
+                    torch.autograd.graph.increment_version(written)
                 return run(tensors, [entry.weight for entry in entries])  # type: ignore[no-any-return]
         return self._node_by_node(*inputs)  # type: ignore[no-any-return]
 
@@ -97,24 +109,57 @@ class Stretch:
         return entries
 
     def _build(
-        self, builder: RunBuilder, inputs: Sequence[Any], entries: Sequence[Entry]
+        self, inputs: Sequence[Any], entries: Sequence[Entry], route: tuple[int, bool], kind: object
     ) -> Run | None:
-        values = dict(zip(self._inputs, inputs, strict=True))
-        for at in self._tensors:
-            values[self._inputs[at]] = builder.given(inputs[at])
-        packed = {
-            node: entry if entry.bias is None else entry._replace(bias=builder.given(entry.bias))
-            for node, entry in zip(self._weighted, entries, strict=True)
-        }
+        """Revises the latest run of its kind: from token to token, few calls change."""
+        # Taken out, so that neither another thread nor a failure finds it half revised.
+        builder, values = plans.derived.pop(kind, None) or (RunBuilder(*route), {})
+        given = {self._inputs[at]: inputs[at] for at in self._numbers}
+        for number, at in enumerate(self._tensors):
+            given[self._inputs[at]] = builder.given(inputs[at], number)
+        is_first = not values
+        changed = {node for node, value in given.items() if _differs(value, values.get(node))}
+        values |= given
+        packed = dict(zip(self._weighted, entries, strict=True))
+        biases = [(node, entry.bias) for node, entry in packed.items() if entry.bias is not None]
+        for number, (node, bias) in enumerate(biases, len(self._tensors)):
+            packed[node] = packed[node]._replace(bias=builder.given(bias, number))
+
+        weights = dict(zip(self._inputs, inputs, strict=True))
         try:
-            for node in self._nodes:
-                positional: Any
-                named: Any
-                positional, named = map_arg((node.args, node.kwargs), values.__getitem__)
-                if node.target in LAYERS and (call := LAYERS[node.target].call):
-                    values[node] = builder.call(*call(packed.get(node), *positional, **named))
-                else:
-                    values[node] = nodes.function_of(node)(*positional, **named)
-            return builder.finish([values[node] for node in self._output.args[0]])
+            for node, sources in self._reads:
+                if is_first or not changed.isdisjoint(sources):
+                    arguments = map_arg(
+                        (node.args, node.kwargs), lambda it: values.get(it, weights.get(it))
+                    )
+                    value = self._add(builder, node, packed.get(node), *arguments)
+                    if value is not values.get(node):
+                        values[node] = value
+                        changed.add(node)
+            run = builder.finish([values[node] for node in self._output.args[0]])
         except Unsupported:
             return None
+        plans.derived[kind] = builder, values
+        return run
+
+    def _add(
+        self, builder: RunBuilder, node: Node, entry: Entry | None, positional: Any, named: Any
+    ) -> Any:
+        if glue_call := node.meta["call"]:
+            destination = positional[0] if glue_call is glue.index_copy else None
+            made: Call = glue_call(*positional, **named)
+            return builder.call(*made, self._calls[node], destination)
+        if node.target in LAYERS and (call := LAYERS[node.target].call):
+            return builder.call(*call(entry, *positional, **named), self._calls[node])
+        return nodes.function_of(node)(*positional, **named)
+
+
+def _differs(new: object, old: object) -> bool:
+    return new is not old and (isinstance(new, Tensor) or repr(new) != repr(old))
+
+
+def _can_write(tensor: Tensor) -> bool:
+    """Also ends any sharing of copy-on-write memory."""
+    return (torch.is_inference_mode_enabled() or not tensor.is_inference()) and bool(
+        tensor.data_ptr() and tensor.is_contiguous()
+    )

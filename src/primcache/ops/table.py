@@ -6,6 +6,7 @@ from primcache.ops import (
     attention,
     binary,
     convolution,
+    decoder,
     elementary,
     group_norm,
     normalization,
@@ -15,7 +16,16 @@ from primcache.ops import (
 )
 
 _POINTWISE = softmax, activations, elementary, binary
-_FAMILIES = *_POINTWISE, products, convolution, normalization, group_norm, attention, pooling
+_FAMILIES = (
+    *_POINTWISE,
+    products,
+    convolution,
+    normalization,
+    group_norm,
+    attention,
+    pooling,
+    decoder,
+)
 
 OPERATORS: dict[str, Operator] = {op.name: op for family in _FAMILIES for op in family.OPERATORS}
 PUBLIC = {name: op for name, op in OPERATORS.items() if op.gradient}

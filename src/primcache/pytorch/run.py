@@ -59,7 +59,7 @@ class Run:
         )
 
     def __call__(self, tensors: Sequence[Tensor], weights: Sequence[PackedWeight]) -> list[Tensor]:
-        """Takes tensors and weights like those that it was built for, and writes to none."""
+        """Takes tensors and weights like those that it was built for. Only destinations change."""
         packed = list(map(PackedWeight._buffer, weights, self._formats))
         results = [compat.allocate(*form) for form in self._kept]
         with arena.borrow(self._arena_bytes) as memory:

@@ -65,15 +65,21 @@ def _residual(product: Node, user: Node) -> Fused:
 def _activation(product: Node, user: Node) -> Fused:
     if user.args[:1] != (product,):
         return None
-    if user.target is activations.gelu:
-        return {"activation": "gelu_tanh"}
-    if calls(user, "hardtanh") and _parameters(user, ("min_val", "max_val"), (-1, 1)) == (0, 6):
-        return {"activation": "relu6"}
+    name = activation_of(user)
+    return {"activation": name} if name else None
+
+
+def activation_of(node: Node) -> str | None:
+    """The value of ``activation=`` that does what a node does to its first argument."""
+    if node.target is activations.gelu:
+        return "gelu_tanh"
+    if calls(node, "hardtanh") and _parameters(node, ("min_val", "max_val"), (-1, 1)) == (0, 6):
+        return "relu6"
     for name, (op, wanted) in fusion.ACTIVATIONS.items():
         defaults = fusion.ACTIVATIONS[op.name][1]
-        is_op = calls(user, op.name, f"{op.name}_")
-        if is_op and _parameters(user, tuple(op.attributes), defaults) == wanted:
-            return {"activation": name}
+        is_op = calls(node, op.name, f"{op.name}_")
+        if is_op and _parameters(node, tuple(op.attributes), defaults) == wanted:
+            return name
     return None
 
 

@@ -17,11 +17,14 @@ from primcache.pytorch.tensors import dtype_of
 
 _NAMESPACES = (torch, F, compat.native_functions, operator)
 
+SPLITS = ("split", "split_with_sizes", "chunk", "unbind")
+
 # Operators that write to nothing and switch no mode, unless they get inplace=True or out=.
 _PURE = (
     *("add", "sub", "mul", "truediv", "floordiv", "pow", "_sym_sqrt", "getitem", "cat"),
     *("item", "size", "Size", "view", "reshape", "transpose", "permute", "contiguous", "flatten"),
-    *("split", "split_with_sizes"),
+    *("split", "split_with_sizes", "chunk", "unsqueeze", "expand", "numel", "tensor", "arange"),
+    *("neg", "square", "mean", "rsqrt", "to", "float", "type_as", "zeros", "sym_sum"),
     *("relu", "gelu", "silu", "sigmoid", "tanh", "softmax", "matmul", "layer_norm"),
     *("linear", "conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "interpolate"),
 )
@@ -82,6 +85,26 @@ def is_tensor(node: object) -> bool:
 def looks_like(node: Node, other: Node) -> bool:
     first, second = form(node), form(other)
     return first is not None and second is not None and first.matches(second)
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two sizes, or two shapes, are equal in every call that the graph will get."""
+    # This brings in sympy, which `optimize` has no use for.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    return statically_known_true(sym_eq(first, second))
+
+
+def shares_memory(node: object, other: object) -> bool:
+    return compat.storage_id(example(node)) == compat.storage_id(example(other))
+
+
+def is_cast(node: Any) -> bool:
+    """Whether a node changes nothing but, perhaps, the dtype of a floating-point tensor."""
+    if not (calls(node, "to", "float", "type_as") and form(node) and form(node.args[0])):
+        return False
+    asks_for_more = any(isinstance(value, bool) for value in node.args)
+    return node.kwargs.keys() <= {"dtype", "device"} and not asks_for_more
 
 
 def only_user(node: Node) -> Node | None:

@@ -31,6 +31,48 @@ def drop_idle_dropout(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def drop_idle_casts(graph: Graph) -> None:
+    """A cast to the dtype that a tensor has gives that very tensor."""
+    for node in list(graph.nodes):
+        if nodes.is_cast(node) and nodes.example(node).dtype == nodes.example(node.args[0]).dtype:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def share_sizes(graph: Graph) -> None:
+    """Takes each size from the first node that has it, so that no run must end to be measured."""
+    first: dict[object, Node] = {}
+    for node in list(graph.nodes):
+        value = nodes.example(node)
+        if isinstance(value, torch.SymInt):
+            size = value.node.expr
+            known: Any = int(size) if size.is_number else first.setdefault(size, node)
+            # FX would print a constant's method as 2.name().
+            has_method = any(it.op == "call_method" and it.args[0] is node for it in node.users)
+            if _measures(node) and known is not node and not has_method:
+                node.replace_all_uses_with(known)
+    for node in reversed(graph.nodes):
+        if _measures(node):
+            nodes.erase_unused(node)
+
+
+def _measures(node: Node) -> bool:
+    return calls(node, "size") or (calls(node, "getitem") and calls(node.args[0], "size"))
+
+
+def share_unsqueezes(graph: Graph) -> None:
+    """Each layer of a decoder takes the same view of cos and sin."""
+    for node in list(graph.nodes):
+        users = sorted(node.users)
+        if all(
+            calls(it, "unsqueeze") and it.args == users[0].args and not it.kwargs for it in users
+        ):
+            is_only_read = all(nodes.is_pure(reader) for it in users for reader in it.users)
+            for user in users[1:] if is_only_read else ():
+                user.replace_all_uses_with(users[0])
+                graph.erase_node(user)
+
+
 def drop_float_inputs(graph: Graph) -> None:
     """Drops the floats that nothing reads, or that Dynamo already guards to be one value.
 

@@ -1,9 +1,17 @@
 """The table of a model's layers, from which `optimize` and the compile backend both work."""
 
-from primcache.models.layers import activations, attention, convolution, linear, norm, pooling
+from primcache.models.layers import (
+    activations,
+    attention,
+    convolution,
+    decoder,
+    linear,
+    norm,
+    pooling,
+)
 from primcache.models.layers.layer import Layer
 
-_KINDS = linear, convolution, norm, attention, pooling, activations
+_KINDS = linear, convolution, norm, attention, pooling, activations, decoder
 
 LAYERS: dict[object, Layer] = {layer.function: layer for kind in _KINDS for layer in kind.LAYERS}
 """By the function that stands for each in a graph."""

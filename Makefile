@@ -113,6 +113,7 @@ test-install: $(DEV)
 LOWEST := build/lowest
 USE_OF_DEPENDENCIES := tests/cli/test_doctor.py tests/cli/test_report.py tests/testing \
 	tests/report/test_rendering.py tests/test_first_use.py tests/test_metrics.py \
+	tests/report/test_untidy_logs.py \
 	tests/core/test_cache_model.py tests/core/test_hard_overlaps.py \
 	tests/ops/test_pointwise_refusals.py tests/accuracy/test_runs.py
 

@@ -1,9 +1,6 @@
 import pytest
 from support.verbose_logs import (
-    BUILD_MS,
-    DIALECTS,
     EXEC_MS,
-    HIT_MS,
     call,
     conv,
     kinds,
@@ -16,18 +13,79 @@ from support.verbose_logs import (
 from primcache import report
 from primcache.observe.events import format_line
 
+# A ReLU over `{n}` rows, in the fields that each release's src/common/verbose.cpp gives it.
+RELU_0 = "eltwise,jit:avx2,forward_inference,fdata:nc fdiff:undef,alg:eltwise_relu,mb{n}ic8ih1iw1"
+START = "cpu,eltwise,jit:avx2,forward_inference"
+RELU_1_0 = START + ",data_f32::blocked:ab:f0,alg:eltwise_relu:0:0,{n}x8"
+END = ",,alg:eltwise_relu alpha:0 beta:0,{n}x8"
+RELU_1_1 = START + ",data_f32::blocked:ab:f0" + END
+RELU_1_5 = START + ",data_f32::blocked:ab:f0 diff_undef::undef::f0" + END
+RELU_3_2 = START + ",data_f32::blocked:ab::f0 diff_undef::undef:::" + END
+RELU_3_12 = START + ",data:f32::blocked:ab::f0" + END
+STAMP = "1700000000000.250000,"
 
-@pytest.mark.parametrize("stamp", ["", "1700000000000.250000,"])
-@pytest.mark.parametrize("dialect", DIALECTS)
-def test_every_dialect_gives_the_same_totals(tmp_path, dialect, stamp):
-    log = onednn_log([conv(8), conv(9), conv(8)], dialect=dialect, stamp=stamp)
-    figures = read_log(tmp_path, log).to_dict()
+# The marker, the header's text before the version, the text before the operation, and the body.
+RELEASES = {
+    "0.21.0": ("mkldnn_verbose,", "Intel MKL-DNN", "", RELU_0),
+    "1.0.0": ("mkldnn_verbose,", "Intel(R) MKL-DNN", "", RELU_1_0),
+    "1.0.4": ("mkldnn_verbose,", "Intel MKL-DNN", "", RELU_1_0),
+    "1.1.0": ("dnnl_verbose,", "DNNL", "", RELU_1_1),
+    "1.5.0": ("dnnl_verbose,", "oneDNN", "", RELU_1_5),
+    "2.1.0": ("dnnl_verbose,", "oneDNN", STAMP, RELU_1_5),
+    "2.5.0": ("onednn_verbose,", "oneDNN", "", RELU_1_5),
+    "3.2.0": ("onednn_verbose,", "oneDNN", STAMP, RELU_3_2),
+    "3.3.0": ("onednn_verbose,", "oneDNN", "primitive,", RELU_3_2),
+    "3.5.3": ("onednn_verbose,", "oneDNN", STAMP + "primitive,", RELU_3_2),
+    "3.12.0": ("onednn_verbose,v1,", "oneDNN", "primitive,", RELU_3_12),
+    "3.12.1": ("onednn_verbose,v1,", "oneDNN", STAMP + "primitive,", RELU_3_12),
+}
+WITHOUT_A_CACHE = ("0.21.0", "1.0.0", "1.0.4", "1.1.0")
+
+
+def release_log(release, rows, point="."):
+    marker, name, start, body = RELEASES[release]
+    log = [f"{marker}info,{name} v{release} (commit 0)"]
+    for index, n in enumerate(rows):
+        lookup = "create:cache_hit" if n in rows[:index] else "create:cache_miss"
+        create = "create" if release in WITHOUT_A_CACHE else lookup
+        for operation, ms in (create, "0.5"), ("exec", "2.25"):
+            log.append(f"{marker}{start}{operation},{body.format(n=n)},{ms}".replace(".", point))
+    return log
+
+
+@pytest.mark.parametrize("point", ".,")
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_release_is_read(tmp_path, release, point):
+    figures = read_log(tmp_path, release_log(release, [2, 3, 2], point)).to_dict()
     totals = figures["onednn"]
-    assert (totals["hits"], totals["misses"], totals["executions"]) == (1, 2, 3)
-    assert (totals["create_ms"], totals["exec_ms"]) == (2 * BUILD_MS + HIT_MS, 3 * EXEC_MS)
-    assert (figures["version"], figures["primcache"], figures["unreadable_lines"]) == (1, None, 0)
-    (cache,) = figures["caches"]
-    assert cache["name"].startswith(f"oneDNN {dialect}.")
+    lookups = (0, 3, 1) if release in WITHOUT_A_CACHE else (1, 2, 0)
+    assert (totals["hits"], totals["misses"], totals["repeated_misses"]) == lookups
+    assert (totals["executions"], totals["create_ms"], totals["exec_ms"]) == (3, 1.5, 6.75)
+    assert (figures["version"], figures["primcache"], figures["notes"]) == (1, None, [])
+    assert [cache["name"] for cache in figures["caches"]] == [f"oneDNN {release}"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_release_shows_its_changing_shapes(tmp_path, release):
+    figures = read_log(tmp_path, release_log(release, range(100, 300))).to_dict()
+    assert kinds(figures) == ["dynamic-shape"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_line_cut_before_its_time_is_unreadable(tmp_path, release):
+    *log, last = release_log(release, [2])
+    figures = read_log(tmp_path, [*log, last.rpartition(",")[0]]).to_dict()
+    assert (figures["onednn"]["executions"], figures["unreadable_lines"]) == (0, 1)
+
+
+@pytest.mark.parametrize("release", ["1.0.4", "1.1.0"])
+def test_early_gpu_executions_have_no_time(tmp_path, release):
+    marker, _, _, body = RELEASES[release]
+    # A problem of one dimension must not pass for a time.
+    line = f"{marker}exec,{body}".replace("cpu", "gpu").replace("{n}x8", "16")
+    figures = read_log(tmp_path, [line] * 2).to_dict()
+    assert (figures["onednn"]["executions"], figures["onednn"]["exec_ms"]) == (2, 0)
+    assert (figures["unreadable_times"], figures["unreadable_lines"]) == (2, 0)
 
 
 def test_version_0_has_no_engine_and_no_cache(tmp_path):

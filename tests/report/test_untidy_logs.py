@@ -13,6 +13,7 @@ from support.verbose_logs import (
     call,
     conv,
     onednn_log,
+    only,
     primcache_log,
     read_log,
     reorder,
@@ -27,6 +28,7 @@ LINES = [
     *primcache_log([call("miss", "cold"), call("hit"), call("fallback", "dtype")]),
 ]
 CLEAN = as_bytes(LINES)
+HALVES = [as_bytes(part).decode().replace("\n", "\r\n") for part in (LINES[:9], LINES[9:])]
 
 
 def each_line(change):
@@ -51,6 +53,15 @@ UNTIDY = {
     "utf-16 big-endian": codecs.BOM_UTF16_BE + CLEAN.decode().encode("utf-16-be"),
     "utf-16 without a mark": CLEAN.decode().encode("utf-16-le"),
     "utf-32": CLEAN.decode().encode("utf-32"),
+    "utf-32 big-endian": codecs.BOM_UTF32_BE + CLEAN.decode().encode("utf-32-be"),
+    "utf-16 appended to utf-8": HALVES[0].encode() + HALVES[1].encode("utf-16-le"),
+    "utf-16 and its mark appended to utf-8": HALVES[0].encode() + HALVES[1].encode("utf-16"),
+    "utf-8 appended to unmarked utf-16": HALVES[0].encode("utf-16-le") + HALVES[1].encode(),
+    "two utf-16 files joined": HALVES[0].encode("utf-16") + HALVES[1].encode("utf-16"),
+    "utf-16 in gzip": gzip.compress(CLEAN.decode().encode("utf-16")),
+    "utf-16 cut in a character": CLEAN.decode().encode("utf-16") + b"x",
+    "windows-1252 prefix": b"".join(b"d\xe9but " + line for line in CLEAN.splitlines(True)),
+    "truncated while open": b"\0" * 200_000 + CLEAN,
     "decimal commas": each_line(lambda x: x if ",info," in x else re.sub(r"(\d)\.", r"\1,", x)),
     "gzip": gzip.compress(CLEAN),
     "gzip in two members": gzip.compress(CLEAN[:999]) + gzip.compress(CLEAN[999:]),
@@ -62,6 +73,27 @@ def test_untidy_logs_give_the_clean_figures(tmp_path, name):
     clean = read_log(tmp_path, CLEAN).to_dict()
     assert clean["onednn"]["executions"] == len(CALLS) + 4
     assert read_log(tmp_path, UNTIDY[name]).to_dict() == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_call_site_keeps_its_letters(tmp_path, encoding):
+    site = "/home/josé/上/model.py:3"
+    text = "\ufeff" + as_bytes(primcache_log([call("fallback", "dtype", site=site)])).decode()
+    assert only(read_log(tmp_path, text.encode(encoding)).to_dict(), "fallback")["sites"] == [site]
+
+
+@pytest.mark.parametrize(
+    ("stray", "appended"), [(b"", "utf-8"), (b" ", "utf-8"), (b"run 2\r\n", "utf-16")]
+)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_8_appended_to_utf_16_is_named_with_a_cure(tmp_path, encoding, stray, appended):
+    last = f"{LINES[9]}\r\n".encode(encoding if appended == "utf-16" else appended)
+    log = ("\ufeff" + HALVES[0]).encode(encoding) + stray + last
+    (note,) = read_log(tmp_path, log).to_dict()["notes"]
+    assert "changes from UTF-16 to another encoding at line 10" in note
+    assert r"tr -d '\000\376\377'" in note
+    cured = read_log(tmp_path, log.translate(None, b"\000\376\377")).to_dict()
+    assert cured == read_log(tmp_path, LINES[:10]).to_dict()
 
 
 @pytest.mark.parametrize("time", ["", "?", "nan", "inf", "-1", "1e999", "#INF"])
@@ -95,9 +127,10 @@ def peak_bytes(path):
         tracemalloc.stop()
 
 
-def test_a_huge_line_is_skipped_without_being_held(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_huge_line_is_skipped_without_being_held(tmp_path, encoding):
     path = tmp_path / "huge.log"
-    path.write_bytes(b"onednn_verbose,exec," + b"x" * 20_000_000 + b"\n" + CLEAN)
+    path.write_text(f"onednn_verbose,exec,{'x' * 20_000_000}\n{CLEAN.decode()}", encoding)
     peak, figures = peak_bytes(path)
     assert peak < 2_000_000
     assert (figures["long_lines"], figures["unreadable_lines"]) == (1, 1)

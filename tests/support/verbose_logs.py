@@ -1,4 +1,4 @@
-"""Writes verbose logs in every dialect, with a real LRU deciding what hits."""
+"""Writes verbose logs in every dialect that has a cache, with a real LRU deciding what hits."""
 
 from collections import OrderedDict
 
@@ -9,7 +9,6 @@ BUILD_MS, HIT_MS, EXEC_MS = 0.5, 0.015625, 2.25
 
 # The text before the operation, and the header.
 DIALECTS = {
-    "1.0": ("mkldnn_verbose,{stamp}", "mkldnn_verbose,info,Intel MKL-DNN v1.0.4 (commit 0)"),
     "1.5": ("dnnl_verbose,{stamp}", "dnnl_verbose,info,oneDNN v1.5.0 (commit 0)"),
     "3.2": ("onednn_verbose,{stamp}", "onednn_verbose,info,oneDNN v3.2.0 (commit 0)"),
     "3.5": ("onednn_verbose,{stamp}primitive,", "onednn_verbose,info,oneDNN v3.5.3 (commit 0)"),

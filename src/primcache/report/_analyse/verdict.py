@@ -64,6 +64,11 @@ def notes(log: Log, unreadable_times: int) -> list[str]:
         f"{name} is a damaged gzip file, read up to the damage: {error}."
         for name, error in log.damaged_sources.items()
     )
+    lines += (
+        f"{name} changes from UTF-16 to another encoding at line {number}, and lines after that "
+        r"were not read. To read them: tr -d '\000\376\377' < LOG | primcache report -"
+        for name, number in log.garbled_sources.items()
+    )
     if log.readable_lines:
         lines += (f"{name} has no verbose lines." for name in log.empty_sources)
     return lines

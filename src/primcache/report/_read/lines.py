@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, cast
+
+import webencodings
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -18,10 +19,6 @@ MAX_LINE_LENGTH = 65_536
 
 _BLOCK_BYTES = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
-_ENCODINGS = (  # UTF-32's little-endian mark starts with UTF-16's.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -59,20 +56,12 @@ def byte_blocks(source: IO[bytes], on_bytes: Callable[[int], object]) -> Iterato
 
 def text_blocks(blocks: Iterable[bytes]) -> Iterator[str]:
     """Decode by the byte-order mark, or else as UTF-8; bytes that don't fit are replaced."""
-    decoder = None
-    for block in blocks:
-        if decoder is None:
-            encoding = next((name for marks, name in _ENCODINGS if block.startswith(marks)), "")
-            # Naming the byte order leaves the decoder no mark to insist on.
-            order = "-le" if block.startswith(codecs.BOM_UTF16_LE) else "-be"
-            codec = encoding + order if encoding else "utf-8"
-            decoder = codecs.getincrementaldecoder(codec)(errors="replace")
-        # Without its NULs, UTF-16 that has no mark (appended by PowerShell's >>) reads as ASCII.
-        yield decoder.decode(block).replace("\0", "")
+    text, _ = webencodings.iter_decode(blocks, "utf-8", errors="replace")
+    return cast("Iterator[str]", text)  # Its stubs count the encoding, which it has taken out.
 
 
 def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Each line with its number, colour codes removed.
+    """Each line with its number, NULs and colour codes removed.
 
     A carriage return ends a line too, since progress bars write no newline, but only newlines
     are numbered. Of a line past `MAX_LINE_LENGTH`, only a start that is past it too is kept.
@@ -80,7 +69,9 @@ def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
     number = 1
     unfinished = ""
     for block in blocks:
-        text = unfinished + block
+        # NULs fill the holes of a log truncated while open, and pad the ASCII that PowerShell's
+        # >> appends. No verbose line has one of its own.
+        text = unfinished + block.replace("\0", "")
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
         text, unfinished = text[:end], text[end : end + MAX_LINE_LENGTH + 1]
         lines = _without_colour(text).replace("\r\n", "\n").split("\n")

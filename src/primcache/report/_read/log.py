@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,17 @@ from primcache.report._read.plans import PlanLog
 
 _EXCERPT_LENGTH = 160
 _SUFFIX = "_verbose,"
+# How the suffix reads in a UTF-16 file that was appended to: as UTF-8 at an even or an odd offset,
+# and as UTF-16 that an odd number of bytes has put out of step.
+_GARBLED_SUFFIX = re.compile(
+    "|".join(
+        part.decode(order)
+        for part in (b"_verbose", b"verbose,")
+        for order in ("utf-16-le", "utf-16-be")
+    )
+    + "|"
+    + "verbose".encode("utf-16-le").decode("utf-16-be")
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,8 @@ class Log:
         self.empty_sources: list[str] = []
         """Those without a readable marked line."""
         self.damaged_sources: dict[str, str] = {}
+        self.garbled_sources: dict[str, int] = {}
+        """UTF-16 files that lose verbose lines to a change of encoding, and the line where."""
 
     @property
     def readable_lines(self) -> int:
@@ -73,6 +87,8 @@ class Log:
 
     def add_line(self, source: str, number: int, line: str) -> None:
         """Add one line of any kind; those without a marker are passed over."""
+        if not line.isascii() and _GARBLED_SUFFIX.search(line):
+            self.garbled_sources.setdefault(source, number)
         if len(line) > MAX_LINE_LENGTH:
             self.long_lines += 1
             if marker := MARKER.search(line, 0, MAX_LINE_LENGTH):

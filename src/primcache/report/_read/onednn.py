@@ -28,7 +28,8 @@ _PARTIAL_HITS = frozenset(
 _TIMED = _MISSES | _PARTIAL_HITS | {"exec", "create:cache_hit"}
 _REMARKS = ("info", "warn", "debuginfo", "create:", "exec:", "compile:")
 _BODY_FIELDS = 8
-_BODY_FIELDS_BEFORE_ENGINES = 6
+_BODY_FIELDS_BEFORE_ATTRIBUTES = 7  # MKL-DNN 1.0
+_BODY_FIELDS_BEFORE_ENGINES = 6  # MKL-DNN 0.x
 
 Dialect = tuple[str, bool, bool]
 """The marker, and whether lines carry a format version and a component."""
@@ -65,7 +66,7 @@ class OneDnnLog:
         body, _, time = rest.rpartition(",")
         key = cache.keys.get(body)
         if key is None:
-            key, time = _parse(cache, rest)
+            key, time = _parse(cache, marker, rest)
         ms = milliseconds(time)
         if ms is None:
             ms = self._missing_time()
@@ -101,7 +102,7 @@ class OneDnnLog:
         elif operation.startswith("create_nested"):
             # Its time is in its parent's, but it takes a place in the cache.
             cache, stream = self._enter(dialect)
-            stream.stack.touch(_parse(cache, text)[0])
+            stream.stack.touch(_parse(cache, dialect[0], text)[0])
             self.counts["nested_creations"] += 1
         elif operation == "error":
             self.counts["errors"] += 1
@@ -145,18 +146,26 @@ def _add_build(cache: Cache, stream: Stream, key: Key, operation: str, ms: float
         stream.first_builds.mark(stream.position)
 
 
-def _parse(cache: Cache, text: str) -> tuple[Key, str]:
+def _parse(cache: Cache, marker: str, text: str) -> tuple[Key, str]:
     """The key and the time field of a line that is new or untidy."""
-    body, time = _split_time(text)
+    body, time = _split_time(marker, text)
     if body not in cache.keys:
         cache.keys[body] = _key(body)
     return cache.keys[body], time
 
 
-def _split_time(text: str) -> tuple[str, str]:
+def _body_fields(marker: str, text: str) -> int:
+    if not _ENGINE.match(text):
+        return _BODY_FIELDS_BEFORE_ENGINES
+    return _BODY_FIELDS_BEFORE_ATTRIBUTES if marker == "mkldnn_verbose," else _BODY_FIELDS
+
+
+def _split_time(marker: str, text: str) -> tuple[str, str]:
     """Part a line's body from its time, which a decimal comma may have made two fields."""
     fields = text.split(",")
-    expected = _BODY_FIELDS if _ENGINE.match(text) else _BODY_FIELDS_BEFORE_ENGINES
+    expected = _body_fields(marker, text)
+    if len(fields) == expected and fields[0] == "gpu" and marker != "onednn_verbose,":
+        return text, ""  # At level 1, versions 1.0 and 1.1 don't wait for a GPU to time it.
     if len(fields) <= expected:
         raise UnreadableLineError
     if len(fields) > expected + 1:

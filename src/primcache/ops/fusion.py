@@ -17,7 +17,7 @@ from primcache.kernels.epilogue import Epilogue
 from primcache.kernels.pointwise import Function
 from primcache.ops import activations, arguments
 from primcache.ops.unary import FUNCTIONS
-from primcache.pytorch import destination
+from primcache.pytorch import arrays, destination
 from primcache.pytorch.compat import is_any_autocast_enabled
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.fallback import needs_gradient, refuse_out_with_gradient
@@ -100,7 +100,7 @@ def before_activation(gradient: Tensor, saved: Saved, reference: Callable[..., T
 
 def autocast(operands: Sequence[Any]) -> Sequence[Any]:
     """The operands of a product in the dtype that CPU autocast gives them."""
-    if not torch.is_autocast_enabled("cpu"):
+    if not torch.is_autocast_enabled("cpu") or arrays.has_foreign(operands):
         return operands
     dtype = torch.get_autocast_dtype("cpu")
     return [_autocast(operand, dtype) for operand in operands]
@@ -143,9 +143,15 @@ def call_fused(
         # Backward needs the activation's input, which a fused kernel never stores.
         fuses = not (is_grad_enabled() and needs_gradient((*operands, residual)))
     if residual is not None and fuses:
-        fuses = isinstance(residual, Tensor) and residual.dtype == getattr(operands[0], "dtype", 0)
+        fuses = isinstance(residual, Tensor) and residual.dtype is getattr(operands[0], "dtype", 0)
     if fuses:
         return call(op, (*operands, residual), (*attributes, activation), out)
+    if arrays.has_foreign((*operands, residual, out)):
+
+        def on_tensors(tensors: Sequence[Any], written: Tensor | None) -> Tensor:
+            return call_fused(op, tensors[:-1], attributes, activation, tensors[-1], written)
+
+        return arrays.call_on_tensors(op.name, on_tensors, (*operands, residual), out)  # type: ignore[no-any-return]
 
     if out is not None:
         refuse_out_with_gradient(op, (*operands, residual), out)

@@ -22,7 +22,7 @@ from primcache.core.front import Known, front, know
 from primcache.core.layout import Meta
 from primcache.core.operator import Operator, tensor_meta
 from primcache.observe import listeners
-from primcache.pytorch import autograd, compat, destination, staging
+from primcache.pytorch import arrays, autograd, compat, destination, staging
 from primcache.pytorch import control as control  # applies the settings, and prepares for forks
 from primcache.pytorch.fallback import fall_back
 from primcache.pytorch.packing import PackedWeight, operand_of
@@ -103,6 +103,8 @@ def _watched(
     arguments = op, operands, attributes, out, inplace
     if torch.compiler.is_exporting():
         return trace(*arguments)
+    if arrays.has_foreign((*operands, out)):
+        return _on_tensors(route, *arguments)
     tensors = _tensors(operands, out)
     # A default device concerns only factories, and a subclass must still get its say.
     if compat.has_only_a_default_device() and all(map(_is_of_torchs_class, tensors)):
@@ -121,6 +123,8 @@ def _unusual(
     op: Operator, operands: Values, attributes: Values, out: Tensor | None, inplace: bool
 ) -> Tensor:
     """A call whose pointers don't mean what they seem to, or with an operand of another kind."""
+    if arrays.has_foreign((*operands, out)):
+        return _on_tensors(front.call_unwatched, op, operands, attributes, out, inplace)
     if any(isinstance(operand, np.integer | np.floating) for operand in operands):
         numbers = tuple(each.item() if isinstance(each, np.generic) else each for each in operands)
         if not any(isinstance(value, np.generic) for value in numbers):
@@ -135,6 +139,20 @@ def _unusual(
                 "got a storage of 0 bytes"
             )
     return fall_back(op, operands, attributes, out, inplace, obstacle)
+
+
+def _on_tensors(
+    run: Callable[..., Tensor],
+    op: Operator,
+    operands: Values,
+    attributes: Values,
+    out: object,
+    inplace: bool,
+) -> Tensor:
+    def function(tensors: Values, written: Tensor | None) -> Tensor:
+        return run(op, tensors, attributes, written, inplace)
+
+    return arrays.call_on_tensors(op.name, function, operands, out)  # type: ignore[no-any-return]
 
 
 def _tensors(operands: Values, out: Tensor | None) -> list[Tensor]:

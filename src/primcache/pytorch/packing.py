@@ -17,7 +17,7 @@ from primcache.core.front import front
 from primcache.core.layout import Meta
 from primcache.core.operator import Number, Operand, Packed
 from primcache.core.steps import Matrix
-from primcache.pytorch import compat, huge_pages
+from primcache.pytorch import arrays, compat, huge_pages
 from primcache.pytorch.tensors import dtype_of, empty, meta_of, torch_dtype
 
 Precision = Literal["bfloat16", "int8"]
@@ -194,6 +194,7 @@ def pack(weight: Tensor, *, precision: Precision | None = None) -> PackedWeight:
     if isinstance(weight, PackedWeight):
         is_as_asked = precision in (None, weight.precision)
         return weight if is_as_asked else pack(weight._read(), precision=precision)
+    weight = arrays.as_tensor("pack", weight)
     if not isinstance(weight, Tensor):
         raise TypeError(f"pack: expected a tensor, got {type(weight).__name__}")
     if not weight.is_cpu or weight.layout != torch.strided or weight.is_nested:

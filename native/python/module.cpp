@@ -89,6 +89,14 @@ Ref take_marks() {
     return keys;
 }
 
+Ref list_cached() {
+    Ref listed = Ref::own(PyList_New(0));
+    for (const auto &[key, hits] : front.policy.list_cached())
+        if (PyList_Append(listed, Ref::own(PyTuple_Pack(2, +from_key(key), +from_integer(hits)))))
+            throw PythonError{};
+    return listed;
+}
+
 Ref counts() { return from_integers(front.policy.counts, outcome_count); }
 
 template <auto function, size_t... index>
@@ -139,6 +147,7 @@ PyMethodDef methods[] = {
     method<evict>("evict"),
     method<clear>("clear"),
     method<take_marks>("take_marks"),
+    method<list_cached>("list_cached"),
     method<counts>("counts"),
     {},
 };

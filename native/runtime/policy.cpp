@@ -1,5 +1,6 @@
 #include "runtime/policy.hpp"
 
+#include <map>
 #include <optional>
 
 namespace primcache {
@@ -23,6 +24,7 @@ std::pair<Outcome, SharedPlan> Policy::decide(const Identity &call, bool in_plac
     std::optional<Outcome> bypass = forced_bypass(call, in_place, settings);
     if (!bypass && is_cached) {
         resident->family->note_call(call.key);
+        ++resident->hits;
         return {hit, use(call.key, *resident)};
     }
     if (!bypass) {
@@ -36,15 +38,17 @@ std::pair<Outcome, SharedPlan> Policy::decide(const Identity &call, bool in_plac
 }
 
 const SharedPlan &Policy::use(const Key &key, Resident &resident) {
-    if (!resident.mark) marked_.push_back(key);
-    resident.mark = ++clock_;
+    if (!std::exchange(resident.is_marked, true)) marked_.push_back(key);
+    resident.last_use = ++clock_;
     return resident.plan;
 }
 
 bool Policy::lodge(const Key &key, const Key &family, SharedPlan plan, bool is_spare) {
     Resident &resident = residents_[key];
     if (!resident.plan) resident.plan = std::move(plan);
+    resident.last_use = ++clock_;
     if (is_spare) return false;
+    resident.hits += resident.family != nullptr; // another thread's miss came first
     resident.family = history.family(family);
     return history.note_cached(key);
 }
@@ -69,13 +73,22 @@ std::vector<Key> Policy::take_marks() {
     std::vector<std::pair<uint64_t, Key>> marks;
     for (const Key &key : marked_)
         if (const auto found = residents_.find(key);
-            found != residents_.end() && found->second.mark)
-            marks.emplace_back(std::exchange(found->second.mark, 0), key);
+            found != residents_.end() && std::exchange(found->second.is_marked, false))
+            marks.emplace_back(found->second.last_use, key);
     marked_.clear();
     std::sort(marks.begin(), marks.end(), [](auto &a, auto &b) { return a.first < b.first; });
     std::vector<Key> keys;
     for (const auto &mark : marks) keys.push_back(mark.second);
     return keys;
+}
+
+std::vector<std::pair<Key, int64_t>> Policy::list_cached() const {
+    std::map<uint64_t, std::pair<Key, int64_t>> by_use;
+    for (const auto &[key, resident] : residents_)
+        if (resident.family) by_use[resident.last_use] = {key, resident.hits};
+    std::vector<std::pair<Key, int64_t>> listed;
+    for (const auto &each : by_use) listed.push_back(each.second);
+    return listed;
 }
 
 } // namespace primcache

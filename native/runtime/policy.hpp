@@ -51,12 +51,16 @@ class Policy {
 
     // The keys that were used since the last time, least recent first.
     std::vector<Key> take_marks();
+    // The key and the hits of each plan in the LRU, least recent first.
+    std::vector<std::pair<Key, int64_t>> list_cached() const;
 
   private:
     struct Resident {
         SharedPlan plan;
         std::shared_ptr<Family> family; // null for a spare
-        uint64_t mark = 0;
+        uint64_t last_use = 0;
+        int64_t hits = 0;
+        bool is_marked = false;
     };
 
     const SharedPlan &use(const Key &key, Resident &resident);

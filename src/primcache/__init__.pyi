@@ -78,8 +78,10 @@ from .ops.softmax import softmax as softmax
 from .ops.softmax import softmax_ as softmax_
 from .pytorch.control import clear as clear
 from .pytorch.control import configure as configure
+from .pytorch.control import entries as entries
 from .pytorch.control import override as override
 from .pytorch.control import stats as stats
+from .pytorch.control import warming_up as warming_up
 from .pytorch.packing import PackedWeight as PackedWeight
 from .pytorch.packing import pack as pack
 

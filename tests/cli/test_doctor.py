@@ -18,6 +18,10 @@ def test_doctor_shows_library_isa_threads_and_dtypes():
     assert (facts["ISA"], facts["threads"]) == (onednn.isa, "3")
     assert facts["dtypes"].startswith("float32 in oneDNN")
     assert facts["dtypes"].endswith("float64 falls back")
+    assert "softmax primcache:softmax, layer_norm " in facts["bfloat16"]
+    assert facts["as int8"].startswith("linear primcache:int8, conv2d ")
+    assert facts["as bfloat16"].startswith("linear primcache:16-bit, conv2d ")
+    assert "by torch" not in result.output
     assert "capacity=77" in facts["settings"]
     assert facts["softmax"].startswith("jit:")
     assert facts["softmax"].endswith("matches torch")

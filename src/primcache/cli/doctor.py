@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 
 @click.command()
 def doctor() -> None:
-    """Show the library, ISA, threads and dtypes in use, and try a softmax on them.
+    """Show the library, ISA, threads and kernels in use, and try a softmax on them.
 
     Exits with 1 if operators would not run in oneDNN.
     """
@@ -17,7 +19,7 @@ def doctor() -> None:
 
     try:
         from primcache.core import library, native, settings
-        from primcache.core.dtypes import FLOATS, DType
+        from primcache.core.dtypes import FLOATS
         from primcache.kernels import processor
         from primcache.pytorch import control as control  # applies the settings
 
@@ -32,8 +34,7 @@ def doctor() -> None:
         is_right = torch.allclose(primcache.softmax(scores), scores.softmax(-1))
     (event,) = recording.events
     dtypes = (
-        f"{dtype} {'in oneDNN' if library.runs(dtype) else 'falls back'}"
-        for dtype in (*FLOATS, DType("float64", 8))
+        f"{dtype} {'in oneDNN' if library.runs(dtype) else 'in our kernels'}" for dtype in FLOATS
     )
     verdict = "matches" if is_right else "DIFFERS from"
     config = settings.current()
@@ -44,7 +45,8 @@ def doctor() -> None:
         "ISA": onednn.isa,
         "own kernels": f"{settings.ISAS[processor.isa()]}, in float32, bfloat16 and float16",
         "threads": torch.get_num_threads(),
-        "dtypes": ", ".join(dtypes),
+        "dtypes": ", ".join([*dtypes, "float64 falls back"]),
+        **_kernels(),
         "oneDNN cache": f"{native.onednn_capacity()} primitives",
         "scratch": f"at most {onednn.kept_scratch_bytes >> 20} MiB kept for each calling thread",
         "settings": " ".join(f"{name}={getattr(config, name)}" for name in settings.NAMES),
@@ -54,3 +56,25 @@ def doctor() -> None:
         click.echo(f"{name:<14}{value}")
     if not (is_right and event.impl):
         raise click.ClickException("expected softmax to run in oneDNN and match torch")
+
+
+def _kernels() -> dict[str, str]:
+    """What a few usual calls run on here, in each dtype and at each precision."""
+    import torch
+
+    import primcache
+
+    def row(dtype: torch.dtype, precision: Any) -> str:
+        rows, image = torch.ones(8, 64, dtype=dtype), torch.ones(1, 16, 8, 8, dtype=dtype)
+        weights = torch.ones(64, 64, dtype=dtype), torch.ones(16, 16, 3, 3, dtype=dtype)
+        matrix, filter = (primcache.pack(each, precision=precision) for each in weights)
+        with primcache.override(strict=False), primcache.record() as recording:
+            primcache.linear(rows, matrix)
+            primcache.conv2d(image, filter)
+            if precision is None:
+                primcache.softmax(rows)
+                primcache.layer_norm(rows, (64,))
+        return ", ".join(f"{it.op} {it.impl or 'by torch'}" for it in recording.events)
+
+    dtypes = {name: row(getattr(torch, name), None) for name in ("float32", "bfloat16", "float16")}
+    return dtypes | {f"as {name}": row(torch.float32, name) for name in ("bfloat16", "int8")}

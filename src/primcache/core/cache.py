@@ -20,7 +20,7 @@ from primcache.core.errors import Unsupported
 from primcache.core.front import front
 from primcache.observe import listeners, misses
 from primcache.observe.calls import call_site
-from primcache.observe.counters import Reasons, Stats
+from primcache.observe.counters import Entry, Reasons, Stats
 from primcache.observe.events import Outcome
 
 SPARE_PLANS = 32
@@ -57,6 +57,8 @@ class Supply(NamedTuple):
 class _Entry(NamedTuple):
     plan: native.Plan
     binding: Binding
+    seconds: float
+    """That its plan took to build."""
 
 
 class PlanCache:
@@ -67,7 +69,7 @@ class PlanCache:
         """What else was worked out from signatures. It is forgotten whenever they are."""
         self._signatures = 0
         self._entries: LRUCache[bytes, _Entry] = LRUCache(settings.process.capacity)
-        self._spares: LRUCache[bytes, native.Plan] = LRUCache(SPARE_PLANS)
+        self._spares: LRUCache[bytes, _Entry] = LRUCache(SPARE_PLANS)
         self._is_changing = False
         self._neighbours: defaultdict[str, deque[Binding]] = defaultdict(
             lambda: deque(maxlen=_NEIGHBOURS)
@@ -92,7 +94,7 @@ class PlanCache:
                     return self._insert(binding, built)
                 if self._entries.maxsize and settings.process.onednn_capacity != 0:
                     self._drop_spares_down_to(self._spares.maxsize - 1)
-                    self._spares[key] = built.plan
+                    self._spares[key] = self._entry(binding, built)
                     front.lodge(key, binding.family, built.plan, True)
             neighbours = self._meet(binding) if outcome == _DYNAMIC else ()
             outcome = _DISABLED if outcome == _MISS else outcome
@@ -123,7 +125,8 @@ class PlanCache:
     def _spare_or_build(self, binding: Binding) -> Supply:
         start = time.perf_counter()
         try:
-            plan = self._spares.get(binding.key) or native.Plan(binding.solution.steps)
+            spare = self._spares.get(binding.key)
+            plan = spare.plan if spare else native.Plan(binding.solution.steps)
         except Unsupported:
             # oneDNN chose a kernel that it can't build. The next binding will hear so at once.
             self.forget_signatures()
@@ -135,10 +138,15 @@ class PlanCache:
         self._create_seconds += built.seconds + built.earlier_seconds
         return built
 
+    def _entry(self, binding: Binding, built: Supply) -> _Entry:
+        """It takes the place of any spare one."""
+        spare = self._spares.pop(binding.key, None)
+        seconds = spare.seconds if spare else built.seconds + built.earlier_seconds
+        return _Entry(built.plan, binding, seconds)
+
     def _insert(self, binding: Binding, built: Supply) -> Supply:
         evicted = self._evict_down_to(self._entries.maxsize - 1)
-        self._spares.pop(binding.key, None)
-        self._entries[binding.key] = _Entry(built.plan, binding)
+        self._entries[binding.key] = self._entry(binding, built)
         was_evicted = front.lodge(binding.key, binding.family, built.plan, False)
         neighbours = self._meet(binding)
         return built._replace(was_evicted=was_evicted, evicted=evicted, neighbours=neighbours)
@@ -223,6 +231,18 @@ class PlanCache:
             self._neighbours.clear()
             self.forget_signatures()
             native.forget_kernels()
+
+    def entries(self) -> list[Entry]:
+        with native.building, self._changing():
+            used = front.list_cached()
+            # Reading an entry moves it to the front, so the least recent is read first.
+            held = [(self._entries[key], hits) for key, hits in used]
+        listed = []
+        for entry, hits in reversed(held):
+            call = entry.binding.description.event("miss")
+            facts = call.op, call.operands, call.attributes, entry.binding.impl, call.key
+            listed.append(Entry(*facts, hits, entry.seconds * 1e3))
+        return listed
 
     def stats(self) -> Stats:
         with listeners.lock:

@@ -113,6 +113,9 @@ class _Module(Protocol):
     def take_marks(self) -> list[bytes]:
         """The keys whose plans were used since the last time, least recent first."""
 
+    def list_cached(self) -> list[tuple[bytes, int]]:
+        """The key and the hits of each plan in the LRU, least recent first."""
+
     def counts(self) -> Dims:
         """Of each of `cache.OUTCOMES`."""
 

@@ -68,3 +68,18 @@ class Stats:
             fallbacks=_difference(self.fallbacks, earlier.fallbacks),
             repairs=self.repairs - earlier.repairs,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A plan in the LRU, spelled as in the `Event` of the call that entered it."""
+
+    op: str
+    operands: str
+    attributes: str
+    impl: str
+    key: str
+    hits: int
+    """Since it entered."""
+    create_ms: float
+    """0 for a kernel that needs no building."""

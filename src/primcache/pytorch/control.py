@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from primcache.core import library, native, settings
 from primcache.core.cache import plans
 from primcache.core.front import front
 from primcache.observe import listeners
-from primcache.observe.counters import Stats
+from primcache.observe.counters import Entry, Stats
 from primcache.observe.verbose import VerboseLog
 
 if TYPE_CHECKING:
@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 def stats() -> Stats:
     """A consistent snapshot of the counters, which count from the start of the process."""
     return plans.stats()
+
+
+def entries() -> list[Entry]:
+    """The plans in the LRU, most recent first. Looking changes nothing."""
+    return plans.entries()
 
 
 def clear() -> None:
@@ -80,6 +85,11 @@ def override(**changes: Unpack[settings.LocalChanges]) -> Iterator[None]:
         yield
     finally:
         settings.local.reset(token)
+
+
+def warming_up() -> AbstractContextManager[None]:
+    """In the block, this thread's new shapes enter the LRU at once, however many there are."""
+    return override(bypass_dynamic="never")
 
 
 # In the order in which they nest. Held across a fork, none can reach the child in another

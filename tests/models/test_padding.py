@@ -212,6 +212,7 @@ def test_a_wrapper_that_heeds_the_mask_is_taken():
         (smoothed_bert, "depend on its padding"),
         (lambda: model_families.deberta_v2()[0], "Conv1d"),
         (lambda: build("FNetModel", **SIZES), "FNetModel"),
+        (lambda: build("BigBirdModel", **SIZES, num_attention_heads=2), "replaces its own"),
         (families.whisper, "Conv1d"),
         (small_models.mlp, "takes an attention_mask"),
         (lambda: nn.ModuleList([families.bert()]), "can't be tried"),

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from primcache.models import modules, padding
@@ -35,17 +36,31 @@ def roles_in(model: nn.Module, left: Collection[nn.Module]) -> dict[nn.Module, s
     """The role of each module that has one. Changes nothing, and raises `ValueError` to refuse."""
     # These are refused unseen, since weights that are zero today would hide them from the trial.
     for name, module in model.named_modules():
-        if _mixes_positions(module):
+        if _mixes_positions(module) or isinstance(module, LazyModuleMixin):
             _refuse(f"one with a {type(module).__name__} at {name or 'its top'!r}")
     stacks = [module for module in model.modules() if _is_stack(module) and module not in left]
     if not stacks:
         _refuse(f"a {type(model).__name__}, in which no such model takes an attention_mask")
     with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng([]):
         for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
+            for table in (vars(module), *(it for it in vars(module).values() if isinstance(it, dict))):
+                undo.callback(_put_back, table, dict(table))
             module.training = False
         undo.enter_context(padding.suspended())
-        return _Trial(model, stacks).roles(left)
+        before = list(model.modules())
+        roles = _Trial(model, stacks).roles(left)
+        # BigBird does so for a short text: the trial then says nothing about long ones.
+        if list(model.modules()) != before:
+            _refuse(f"a {type(model).__name__} that replaces its own modules as it runs")
+        return roles
+
+
+def _put_back(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    is_same = table.keys() == contents.keys() and all(table[it] is contents[it] for it in table)
+    if not is_same:
+        for key in table.keys() - contents.keys():
+            del table[key]
+        table.update(contents)
 
 
 def _mixes_positions(module: nn.Module) -> bool:

@@ -96,9 +96,12 @@ def _bfloat16_model(workload: Workload, _: Path) -> Run:
 
 Engine = Callable[[Workload, Path], Run]
 
+SKIPPING = "primcache.optimize, skip_padding"
+"""Only for workloads that have padding."""
 FLOAT32_ENGINES: dict[str, Engine] = {
     "eager": lambda workload, _: workload.model,
     "primcache.optimize": _optimize,
+    SKIPPING: partial(_optimize, skip_padding=True),
     "primcache backend": _backend,
     "Inductor": _inductor,
     "ONNX Runtime": _onnx_runtime,

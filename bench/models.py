@@ -19,9 +19,9 @@ import numpy as np
 import torch
 
 from bench import mkl
-from bench.engines import ENGINES, FLOAT32_ENGINES, silence_telemetry
+from bench.engines import ENGINES, FLOAT32_ENGINES, SKIPPING, silence_telemetry
 from bench.harness import machine, print_table
-from bench.workloads import WORKLOADS
+from bench.workloads import PADDED, WORKLOADS
 
 SETTLE_SECONDS = 0.25
 """Idle thread pools spin for a while, and would slow whichever engine comes next."""
@@ -111,9 +111,9 @@ def main(arguments: list[str] | None = None) -> dict[str, list[Result]]:
     results = {}
     with mkl.as_on_intel() if chosen.mkl_as_on_intel else nullcontext():
         for workload in chosen.models:
-            results[workload] = measure(
-                workload, list(dict.fromkeys(["eager", *chosen.engines])), chosen.rounds
-            )
+            engines = [it for it in chosen.engines if it != SKIPPING or workload in PADDED]
+            engines = list(dict.fromkeys(["eager", *engines]))
+            results[workload] = measure(workload, engines, chosen.rounds)
             header = [
                 "engine",
                 "speed-up",

@@ -121,3 +121,4 @@ WORKLOADS = {
     "ResNet-50": resnet50,
     "distilgpt2": distilgpt2,
 }
+PADDED = ("MiniLM, padded",)

@@ -6,6 +6,7 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 import transformers
@@ -196,6 +197,11 @@ def smoothed_bert():
     return model
 
 
+def funnel():
+    sizes = {"d_model": 32, "d_inner": 64, "n_head": 2, "d_head": 16, "block_sizes": [1, 1]}
+    return build("FunnelModel", vocab_size=99, **sizes)
+
+
 def test_a_wrapper_that_heeds_the_mask_is_taken():
     model, batch = Pooled(is_masked=True), padded(LENGTHS).values()
     expected = model(*batch)
@@ -213,6 +219,7 @@ def test_a_wrapper_that_heeds_the_mask_is_taken():
         (lambda: model_families.deberta_v2()[0], "Conv1d"),
         (lambda: build("FNetModel", **SIZES), "FNetModel"),
         (lambda: build("BigBirdModel", **SIZES, num_attention_heads=2), "replaces its own"),
+        (funnel, "depend on its padding"),
         (families.whisper, "Conv1d"),
         (small_models.mlp, "takes an attention_mask"),
         (lambda: nn.ModuleList([families.bert()]), "can't be tried"),
@@ -242,6 +249,34 @@ def test_copies_skip_and_saved_or_restored_models_do_not(tmp_path):
     for plain in (transformers.AutoModel.from_pretrained(tmp_path), primcache.restore(model)):
         assert [*map(type, plain.modules())] == classes
         assert torch.equal(plain(**batch)[0], expected)
+
+
+def test_it_keeps_a_lower_precision():
+    batch = padded(LENGTHS)
+    expected = primcache.optimize(families.bert(), precision="bfloat16")(**batch)[0]
+    assert_skips(skipping(families.bert(), precision="bfloat16", freeze=True), expected, batch)
+
+
+def test_adapters_may_come_before_or_after():
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["up_proj", "q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    batch = padded(LENGTHS, "left")
+    expected = adapted(families.llama())(**batch)[0]
+    for model in (skipping(adapted(families.llama())), adapted(skipping(families.llama()))):
+        with primcache.record() as recording:
+            assert_same_where_kept(model(**batch)[0], expected, batch)
+        assert rows_of(recording)[0] == sum(LENGTHS)
+
+
+def test_an_export_has_only_torchs_operators():
+    model, batch = families.bert(num_hidden_layers=1), padded(LENGTHS)
+    expected = model(**batch)[0]
+    program = torch.export.export(skipping(model), (), batch)
+    assert "primcache" not in program.graph_module.code
+    assert_same(program.module()(**batch)[0], expected)
 
 
 def test_excluded_modules_compute_every_position():

@@ -43,7 +43,10 @@ def roles_in(model: nn.Module, left: Collection[nn.Module]) -> dict[nn.Module, s
         _refuse(f"a {type(model).__name__}, in which no such model takes an attention_mask")
     with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng([]):
         for module in model.modules():
-            for table in (vars(module), *(it for it in vars(module).values() if isinstance(it, dict))):
+            for table in (
+                vars(module),
+                *(it for it in vars(module).values() if isinstance(it, dict)),
+            ):
                 undo.callback(_put_back, table, dict(table))
             module.training = False
         undo.enter_context(padding.suspended())

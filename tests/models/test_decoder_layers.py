@@ -75,7 +75,9 @@ NEAR_NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 def test_a_spelled_out_norm_is_one_call(name, dtype):
     inputs = torch.randn(2, 5, 20, dtype=dtype), torch.randn(20, dtype=dtype)
-    assert operators_of(NORMS[name], *inputs, compare=assert_close) == ["model_rms_norm"]
+    with primcache.record() as recording:
+        assert operators_of(NORMS[name], *inputs, compare=assert_close) == ["model_rms_norm"]
+    assert ("gemma" in recording.events[0].attributes) == (name == "gemma")
 
 
 @pytest.mark.parametrize("name", NEAR_NORMS)
@@ -277,12 +279,12 @@ _long = pytest.mark.long
         (families.llama, "dynamic", 12),
         (families.llama, "static", 12),
         (families.qwen3, "dynamic", 14),
-        (families.gemma, "dynamic", 12),
+        (families.gemma, "static", 12),
         (families.mistral, "dynamic", 12),
         (families.phi, "dynamic", 11),
         pytest.param(families.qwen2, "dynamic", 12, marks=_long),
         pytest.param(families.qwen3, "static", 14, marks=_long),
-        pytest.param(families.gemma, "static", 12, marks=_long),
+        pytest.param(families.gemma, "dynamic", 12, marks=_long),
         pytest.param(families.phi, "static", 11, marks=_long),
     ],
 )

@@ -82,11 +82,11 @@ def _widened(node: Any) -> Any:
 
 
 def _rms_norm(node: Node) -> Found:
+    if found := _rounded(node, _normalised_as_gemma):
+        return rms_norm, found[0], found[2], found[1], "gemma"
     for weight, rest in _operands(node, "mul"):
         if (found := _rounded(rest, _normalised)) and _is_weight(weight, found[0]):
             return rms_norm, found[0], weight, found[1], "llama"
-    if found := _rounded(node, _normalised_as_gemma):
-        return rms_norm, found[0], found[2], found[1], "gemma"
     found = _rounded(node, _normalised)
     return found and (rms_norm, found[0], None, found[1], "llama")
 

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -98,6 +99,29 @@ def _entries() -> Iterator[tuple[int, float]]:
         yield count, statistics.median(ratios)
 
 
+def _recording() -> Iterator[tuple[str, float, float]]:
+    call, count = _cycle(primcache.softmax, 8), 2000
+
+    def timed() -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - start) / count * 1e6
+
+    samples: defaultdict[str, list[float]] = defaultdict(list)
+    for _ in range(9):
+        samples["not recorded"].append(timed())
+        with primcache.record() as recording:
+            samples["recorded"].append(timed())
+            recording.events.clear()
+            samples["recorded, after its events were read"].append(timed())
+        with primcache.record(limit=0):
+            samples["beyond the recording's limit"].append(timed())
+    medians = {name: statistics.median(times) for name, times in samples.items()}
+    for name, microseconds in medians.items():
+        yield name, microseconds, microseconds / medians["not recorded"]
+
+
 def main() -> None:
     print(machine())
     print_table(
@@ -106,6 +130,7 @@ def main() -> None:
         _outcomes(),
     )
     print_table("A hit, by entries in the LRU", ["entries", "times eager's time"], _entries())
+    print_table("A hit, by how it is recorded", ["hit", "µs", "times a plain hit"], _recording())
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import re
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 import primcache
 
@@ -50,9 +52,18 @@ def test_the_readmes_example_runs_plans_and_prints_what_it_says(capsys):
     assert printed == re.findall(r"^# (.*)", source, re.MULTILINE)
 
 
-def test_the_testing_pages_tests_pass(tmp_path):
+def test_the_testing_pages_tests_pass_on_a_slow_machine(tmp_path, monkeypatch, request):
+    # Hypothesis's own deadline and health checks, which our profiles turn off.
+    ours = settings()
+    settings.register_profile("ours", ours)
+    settings.register_profile("users", ours, deadline=200, suppress_health_check=())
+    request.addfinalizer(lambda: settings.load_profile("ours"))
+    settings.load_profile("users")
+    clock, start = time.perf_counter, time.perf_counter()
+    monkeypatch.setattr(time, "perf_counter", lambda: start + (clock() - start) * 10_000)
+
     (tmp_path / "page.py").write_text(python_blocks("docs/testing.md"))
     before, names = primcache.stats(), runpy.run_path(str(tmp_path / "page.py"))
     names["test_add_in_place"]()
-    names["test_a_warm_cache_has_no_misses"]()
+    names["test_serving_is_warm"]()
     assert planned_calls(primcache.stats() - before) > 2

@@ -10,6 +10,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -18,10 +19,11 @@ from primcache.core import heap, native, settings
 from primcache.core.binding import Binding
 from primcache.core.errors import Unsupported
 from primcache.core.front import front
-from primcache.observe import listeners, misses
+from primcache.observe import extras, listeners, misses
 from primcache.observe.calls import call_site
 from primcache.observe.counters import Entry, Reasons, Stats
 from primcache.observe.events import Outcome
+from primcache.observe.recording import Why
 
 SPARE_PLANS = 32
 """Bypassed calls keep their latest plans beside the LRU, for the next layer of the same request."""
@@ -33,7 +35,7 @@ OUTCOMES: Sequence[tuple[Outcome, str | None]] = (
 )
 _HIT, _MISS, _INPLACE, _DYNAMIC, _DISABLED = range(len(OUTCOMES))
 _DETAILS = {
-    "inplace": "the call writes in place, or bypass_inplace is 'ops'",
+    "inplace": "the call writes in place",
     "disabled": "capacity is 0",
     "evicted": "built before, and since pushed out of the LRU",
 }
@@ -59,6 +61,11 @@ class _Entry(NamedTuple):
     binding: Binding
     seconds: float
     """That its plan took to build."""
+
+
+def _explain(binding: Binding, neighbours: Sequence[Binding]) -> tuple[str, str]:
+    known = (neighbour.description for neighbour in neighbours)
+    return misses.explain(binding.description, known, binding.is_same_with)
 
 
 class PlanCache:
@@ -123,6 +130,7 @@ class PlanCache:
         self._is_changing = False
 
     def _spare_or_build(self, binding: Binding) -> Supply:
+        builds_nothing = all(map(native.is_compiled, binding.solution.steps.primitives))
         start = time.perf_counter()
         try:
             spare = self._spares.get(binding.key)
@@ -131,7 +139,7 @@ class PlanCache:
             # oneDNN chose a kernel that it can't build. The next binding will hear so at once.
             self.forget_signatures()
             raise
-        if not binding.solution.steps.primitives:  # our own kernels need no building
+        if builds_nothing:  # its kernels are our own, or other plans have them
             return Supply(plan, _MISS)
         built = Supply(plan, _MISS, time.perf_counter() - start, binding.choosing_seconds)
         binding.choosing_seconds = 0.0
@@ -175,25 +183,27 @@ class PlanCache:
     def publish(self, binding: Binding, index: int, supply: Supply | None, seconds: float) -> None:
         """Tells the listeners of a call that ran a plan, and took `seconds` in all."""
         outcome, reason = OUTCOMES[index]
-        reason = "evicted" if supply and supply.was_evicted else reason
-        detail = _DETAILS.get(reason or "", "")
-        if outcome != "hit" and not detail:
-            neighbours = supply.neighbours if supply else self._meet(binding)
-            known = (neighbour.description for neighbour in neighbours)
-            cause, detail = misses.explain(binding.description, known, binding.is_same_with)
-            reason = reason or cause
-        building, evicted = (supply.seconds, supply.evicted) if supply else (0.0, ())
-        event = binding.description.event(
-            outcome,
-            reason=reason,
-            detail=detail,
-            impl=binding.impl,
-            site=call_site(),
-            create_ms=(building + supply.earlier_seconds) * 1e3 if supply else 0.0,
-            exec_ms=max(seconds - building, 0.0) * 1e3,
-            evictions=len(evicted),
-        )
-        listeners.publish(event, [each.description.event("miss") for each in evicted])
+        call, create_ms, evicted = binding.description, 0.0, []
+        if supply:
+            reason = "evicted" if supply.was_evicted else reason
+            create_ms = (supply.seconds + supply.earlier_seconds) * 1e3
+            seconds = max(seconds - supply.seconds, 0.0)
+            evicted = [each.description for each in supply.evicted]
+        why = "" if index == _HIT else self._why(binding, reason, supply)
+        packing = repair = extras.NONE
+        if extras.waiting:
+            packing, repair = extras.claim(binding.solution.format), extras.claim(call)
+        site, exec_ms, evictions = call_site(), seconds * 1e3, len(evicted)
+        note = call, outcome, reason, why, site, create_ms, exec_ms, evictions, packing, repair
+        listeners.publish(note, evicted)
+
+    def _why(self, binding: Binding, reason: str | None, supply: Supply | None) -> Why:
+        is_by_operator = reason == "inplace" and settings.current().bypass_inplace == "ops"
+        if is_by_operator and binding.signature.op.has_inplace_form:
+            return "bypass_inplace is 'ops'"
+        if reason in _DETAILS:
+            return _DETAILS[reason]
+        return partial(_explain, binding, supply.neighbours if supply else self._meet(binding))
 
     def count_fallback(self, reason: str) -> None:
         with listeners.lock:
@@ -223,7 +233,7 @@ class PlanCache:
             resized: LRUCache[bytes, _Entry] = LRUCache(capacity)
             resized.update([self._entries.popitem() for _ in range(len(self._entries))])
             self._entries = resized
-        listeners.publish(None, [each.description.event("miss") for each in evicted])
+        listeners.publish(None, [each.description for each in evicted])
 
     def clear(self) -> None:
         with native.building:

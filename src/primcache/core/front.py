@@ -165,7 +165,7 @@ def know(
         form_of(solution.computed or result),
         binding.key,
         binding.family,
-        signature.op.family in ("softmax", "activation", "elementwise"),
+        signature.op.has_inplace_form,
         solution.overwrites,
         prepares,
         solution.computed is not None,

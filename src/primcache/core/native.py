@@ -129,6 +129,12 @@ def choose(primitive: Primitive) -> Kernel:
         return kernel
 
 
+def is_compiled(primitive: Primitive) -> bool:
+    """Whether a plan holds its kernel, which another can then share without building."""
+    in_use = _kernels_in_use.get(primitive)
+    return in_use is not None and in_use() is not None
+
+
 def _compiled(primitive: Primitive) -> Kernel:
     with building:
         kernel = choose(primitive)

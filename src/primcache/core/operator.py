@@ -146,6 +146,10 @@ class Operator:
     overloads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The operands' types in each form under ``torch.ops``, if not one form that takes tensors."""
 
+    @property
+    def has_inplace_form(self) -> bool:
+        return self.family in ("softmax", "activation", "elementwise")
+
     def __post_init__(self) -> None:
         tensors = tuple("Tensor?" if name.endswith("?") else "Tensor" for name in self.operands)
         object.__setattr__(self, "overloads", {"default": tensors, **self.overloads})

@@ -40,23 +40,26 @@ class Call:
     key: str = ""
     impl: str = ""
 
-    def event(self, outcome: Outcome, **facts: Any) -> Event:
-        return Event(self.op, outcome, **self._spelled, **facts)
+    def event(
+        self,
+        outcome: Outcome,
+        reason: str | None = None,
+        detail: str = "",
+        site: str = "",
+        *costs: Any,
+    ) -> Event:
+        """`costs` are the fields of an event from ``create_ms`` on."""
+        return Event(self.op, outcome, reason, detail, self.impl, site, *self._spelled, *costs)
 
     @cached_property
-    def _spelled(self) -> dict[str, Any]:
+    def _spelled(self) -> tuple[str, str, int, str]:
         operands = (f"{name}:{each}" for name, each in self.operands.items() if each.dtype)
         attributes = (
             f"{name}={'x'.join(map(str, value)) if isinstance(value, tuple) else value}"
             for name, value in self.attributes.items()
             if value is not None
         )
-        return {
-            "operands": " ".join(operands),
-            "attributes": " ".join(attributes),
-            "threads": self.threads,
-            "key": self.key,
-        }
+        return " ".join(operands), " ".join(attributes), self.threads, self.key
 
 
 @cache

@@ -1,62 +1,55 @@
-"""Hands each event to whoever listens: the verbose log and open recordings."""
+"""Hands each call to whoever listens: the verbose log and open recordings."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-from primcache.observe.events import Event
+from primcache.observe import extras
+from primcache.observe.calls import Call
+from primcache.observe.recording import DEFAULT_LIMIT, Note, event_of
+from primcache.observe.recording import Recording as Recording
+from primcache.observe.recording import lock as lock
 from primcache.observe.verbose import VerboseLog
 
-if TYPE_CHECKING:
-    from primcache.report import Report
-
-
-class Recording:
-    """The calls of every thread during a `record` block."""
-
-    def __init__(self) -> None:
-        self.events: list[Event] = []
-
-    def report(self) -> Report:
-        """What the events add up to, with advice."""
-        from primcache.report import from_events
-
-        return from_events(list(self.events))
-
-
-lock: threading.RLock = threading.RLock()
 active: list[Recording | VerboseLog] = []
-"""The native route holds this very list, and makes no event while it is empty."""
+"""The native route holds this very list, and publishes nothing while it is empty."""
 
 
 def replace_log(log: VerboseLog | None) -> None:
     with lock:
         replaced = [each for each in active if isinstance(each, VerboseLog)]
-        active[:] = [each for each in (*active, log) if each and each not in replaced]
+        _listen([each for each in (*active, log) if each and each not in replaced])
         for each in replaced:
             each.close()
 
 
-def publish(event: Event | None, evicted: Sequence[Event] = ()) -> None:
+def _listen(listeners: list[Recording | VerboseLog]) -> None:
+    if not (active and listeners):
+        extras.forget()
+    active[:] = listeners
+
+
+def publish(note: Note | None, evicted: Sequence[Call] = ()) -> None:
     with lock:
         for listener in active:
             if isinstance(listener, VerboseLog):
-                listener.write(event, evicted)
-            elif event is not None:
-                listener.events.append(event)
+                listener.write(note and event_of(note), [each.event("miss") for each in evicted])
+            elif note is not None:
+                listener._add(note)
 
 
 @contextmanager
-def record() -> Iterator[Recording]:
-    """Collects one `Event` for each call that any thread makes during the block."""
-    recording = Recording()
+def record(*, limit: int | None = DEFAULT_LIMIT) -> Iterator[Recording]:
+    """Collects one `Event` for each call that any thread makes during the block.
+
+    Calls beyond `limit` are only totalled. None keeps them all.
+    """
+    recording = Recording(limit)
     with lock:
-        active.append(recording)
+        _listen([*active, recording])
     try:
         yield recording
     finally:
         with lock:
-            active.remove(recording)
+            _listen([each for each in active if each is not recording])

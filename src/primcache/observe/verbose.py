@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from primcache.observe.events import LINE_EVENTS, LINE_FIELDS, LINE_PREFIX, Event, format_line
+from primcache.observe.events import LINE_FIELDS, LINE_PREFIX, Event, format_line, format_lines
 
 
 class VerboseLog:
@@ -40,14 +40,7 @@ class VerboseLog:
             self._file.close()
 
     def write(self, event: Event | None, evicted: Sequence[Event]) -> None:
-        lines = []
-        everything = self._level >= 2
-        if event is not None and (everything or event.outcome != "hit"):
-            ran = event.outcome != "fallback"
-            milliseconds = event.create_ms if ran else event.exec_ms
-            lines.append(format_line(LINE_EVENTS[event.outcome], event, self._pid, milliseconds))
-            if ran and everything:
-                lines.append(format_line("exec", event, self._pid, event.exec_ms))
+        lines = list(format_lines(event, self._pid, self._level)) if event else []
         lines += [format_line("evict", plan, self._pid, 0.0) for plan in evicted]
         if lines:
             self._emit(self._header + "".join(lines))

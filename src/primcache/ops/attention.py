@@ -41,7 +41,8 @@ def _problem(
     if not all(map(all, shapes)):
         raise Unsupported("empty")
     (queries, width), (keys, key_width), (values, value_width) = (each[-2:] for each in shapes)
-    require(width == key_width and keys == values, "the positions or the features differ")
+    require(width == key_width, "the query's and the key's features differ")
+    require(keys == values, "the key's and the value's positions differ")
     scale = 1 / math.sqrt(width) if scale is None else scale
     require(arguments.is_real(scale), "the scale is no finite number")
     # torch's flash kernel scales the minus infinities that hide the later keys, and so gives NaN.
@@ -142,8 +143,9 @@ ATTENTION = replace(
 OPERATORS = (SCALED_DOT_PRODUCT_ATTENTION, ATTENTION)
 
 
-def _refuse(*_: Any) -> Attention:
-    raise Unsupported("unimplemented", "dropout, or a mask with a gradient beside is_causal")
+def _refuse(*given: Any) -> Attention:
+    require(not given[-1], "dropout_p is not 0")
+    raise Unsupported("unimplemented", "torch has no flash kernel for this mask beside is_causal")
 
 
 _LEFT_TO_TORCH = replace(

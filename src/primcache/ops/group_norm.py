@@ -24,7 +24,8 @@ def _problem(
 ) -> GroupNorm:
     source = arguments.tensor(input)
     arguments.require_floating(source.dtype)
-    require(len(source.shape) > 1 and groups > 0, "the input has no channels, or no group")
+    require(len(source.shape) > 1, "the input has no channels")
+    require(groups > 0, "there is no group")
     channels = source.shape[1]
     require(channels % groups == 0, "the channels don't fall into groups")
     require(source.numel != groups, "each group is one element of one image")

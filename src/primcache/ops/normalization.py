@@ -121,7 +121,8 @@ RMS_NORM = Operator(
 def _model_rms_problem(
     threads: int, input: Operand, weight: Operand, eps: Any, style: str
 ) -> rms_kernel.RmsNorm:
-    require(style in _STYLES and (eps is not None or style == "torch"), "no such style or eps")
+    require(style in _STYLES, "no such style")
+    require(eps is not None or style == "torch", "this style needs an eps")
     problem = _rms_problem(threads, input, weight, arguments.tensor(input).shape[-1:], eps)
     if style == "torch":
         return problem

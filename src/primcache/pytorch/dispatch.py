@@ -164,8 +164,10 @@ def _is_of_torchs_class(tensor: Tensor) -> bool:
 
 
 def _obstacle(tensors: Sequence[Tensor]) -> tuple[str, str]:
-    if compat.is_jit_tracing() or compat.count_dispatch_modes():
-        return "tracing", "a tracer or a dispatch mode is active"
+    if compat.is_jit_tracing():
+        return "tracing", "torch.jit.trace is active"
+    if compat.count_dispatch_modes():
+        return "tracing", "a dispatch mode is active"
     for tensor in tensors:
         if not _is_of_torchs_class(tensor):
             return "subclass", type(tensor).__name__
@@ -177,8 +179,10 @@ def _obstacle(tensors: Sequence[Tensor]) -> tuple[str, str]:
             return "layout", "a view with the negative bit"
         if tensor.is_quantized:
             return "dtype", f"no kernel computes in {tensor.dtype}"
-    if compat.has_function_mode() or compat.is_transforming():
-        return "tracing", "a function mode or a torch.func transform is active"
+    if compat.has_function_mode():
+        return "tracing", "a function mode is active"
+    if compat.is_transforming():
+        return "tracing", "a torch.func transform is active"
     if compat.is_in_forward_ad():
         return "autograd", "forward-mode differentiation is active"
     return "unimplemented", "an argument is neither a tensor with storage nor a real number"

@@ -15,7 +15,7 @@ from primcache.core.binding import Signature
 from primcache.core.cache import plans
 from primcache.core.errors import FallbackError, InplaceError
 from primcache.core.operator import Operand, Operator
-from primcache.observe import listeners
+from primcache.observe import extras, listeners
 from primcache.observe.calls import call_site
 from primcache.pytorch import compat, destination
 from primcache.pytorch.packing import operand_of, values_of
@@ -77,8 +77,8 @@ def fall_back(
         # A tracer would record even the reading of a shape.
         seen = tuple(None if refusal[0] == "tracing" else _readable(each) for each in operands)
         call = Signature(op, seen, attributes, torch.get_num_threads()).describe()
-        facts = {"reason": refusal[0], "detail": refusal[1], "exec_ms": milliseconds}
-        listeners.publish(call.event("fallback", site=call_site(), **facts))
+        site, none = call_site(), extras.NONE
+        listeners.publish((call, "fallback", *refusal, site, 0.0, milliseconds, 0, none, none))
     return result
 
 

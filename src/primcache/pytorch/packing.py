@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ from primcache.core.front import front
 from primcache.core.layout import Meta
 from primcache.core.operator import Number, Operand, Packed
 from primcache.core.steps import Matrix
+from primcache.observe import extras, listeners
 from primcache.pytorch import arrays, compat, huge_pages
 from primcache.pytorch.tensors import dtype_of, empty, meta_of, torch_dtype
 
@@ -138,10 +140,22 @@ class PackedWeight:
             if buffer is None:
                 if not self._is_frozen:
                     self._layouts.pop(format.threads, None)
+                start = time.perf_counter()
                 buffer = _packed(self._read_source(), format)
+                if listeners.active:
+                    ms = (time.perf_counter() - start) * 1e3
+                    extras.leave(format, extras.Extra(ms, self._why_packed(held is not None)))
             self._layouts[format.threads] = format, buffer
             self._layouts.pop(_UNUSED, None)
         return buffer
+
+    def _why_packed(self, had_a_format: bool) -> str:
+        """An event's ``pack_reason``."""
+        if had_a_format:
+            return "format"
+        if not extras.is_successor(self, self._operand):
+            return "first"
+        return "changed" if self._operand.of_model else "snapshot"
 
     def _freeze(self, format: WeightFormat, buffer: Tensor | None = None) -> None:
         """Lets go of the plain values, after packing them unless `buffer` has that done already."""
@@ -162,6 +176,7 @@ def _is_finite(values: Tensor, stored: torch.dtype) -> bool:
 
 
 def _packed(values: Tensor, format: WeightFormat) -> Tensor:
+    start = time.perf_counter()
     shape, _, dtype = format.values
     values = values if format.matrix else values.to(torch_dtype(dtype))
     is_transposed = len(shape) == values.dim() == 2 and not values.is_contiguous()
@@ -170,6 +185,7 @@ def _packed(values: Tensor, format: WeightFormat) -> Tensor:
     plan = native.Plan(format.transfer(plain, unpacks=False))
     buffer = huge_pages.allocate(format.nbytes)
     front.run_alone(plan, compat.address(values), buffer.data_ptr())
+    extras.packing_clock.ms += (time.perf_counter() - start) * 1e3
     return buffer
 
 

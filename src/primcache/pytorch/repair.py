@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from primcache.core.binding import Binding
 from primcache.core.cache import plans
+from primcache.observe import extras, listeners
 from primcache.pytorch.packing import values_of
 from primcache.pytorch.tensors import meta_of
 
@@ -20,6 +22,13 @@ _SLICE = 2**18
 def repair(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:
     """Corrects a dense `result` in place. Elements that agree with torch keep their bits."""
     plans.count_repair()
+    start = time.perf_counter()
+    _correct(binding, operands, result)
+    if listeners.active:
+        extras.leave(binding.description, extras.Extra((time.perf_counter() - start) * 1e3))
+
+
+def _correct(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:
     op, _, attributes, *_ = binding.signature
     values = [values_of(operand) for operand in operands]
     expected = op.reference(*values, *attributes)

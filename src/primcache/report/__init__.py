@@ -10,8 +10,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from primcache.observe.events import LINE_EVENTS, Event, format_line
+from primcache.observe.events import LINE_PREFIX, Event, Totals, format_lines
 from primcache.report._analyse.figures import figures
+from primcache.report._analyse.omitted import add_omitted
 from primcache.report._read.log import Log
 from primcache.report._render.text import render_text
 
@@ -56,17 +57,21 @@ def read(*paths: str | os.PathLike[str]) -> Report:
     return Report(figures(log))
 
 
-def from_events(events: Iterable[Event]) -> Report:
-    """Report on the calls of one process, as if they had been logged at level 2."""
+def from_events(events: Iterable[Event], omitted: Totals | None = None) -> Report:
+    """Report on the calls of one process, as if they had been logged at level 2.
+
+    `omitted` has the totals of further calls, for which a full recording kept no events.
+    """
     log = Log()
     for number, event in enumerate(events, 1):
-        if event.outcome == "fallback":
-            timed = [("fallback", event.exec_ms)]
-        else:
-            timed = [(LINE_EVENTS[event.outcome], event.create_ms), ("exec", event.exec_ms)]
-        for name, ms in timed:
-            log.add_line("the recording", number, format_line(name, event, 0, ms))
+        for line in format_lines(event, 0, level=2):
+            log.add_line("the recording", number, line)
         log.plans.counts["evictions"] += event.evictions
+    if omitted and omitted.calls:
+        log.add_line("the recording", 0, f"{LINE_PREFIX},info,")  # the layer has totals
+        result = figures(log)
+        add_omitted(result, omitted)
+        return Report(result)
     result = figures(log)
     if not log.readable_lines:
         result["verdict"] = ["No operator was called."]

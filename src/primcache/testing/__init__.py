@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from primcache.testing.guards import expect_no_misses
+from primcache.testing.guards import expect_no_misses, expect_warm
 
-__all__ = ["expect_no_misses", "strategies"]
+__all__ = ["expect_no_misses", "expect_warm", "strategies"]
 
 
 def __getattr__(name: str) -> ModuleType:

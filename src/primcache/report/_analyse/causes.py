@@ -12,6 +12,8 @@ from primcache.report._read.plans import Cause, PlanLog
 _FALLBACK_ADVICE = {
     "dtype": "Use float32, or another type that `primcache doctor` lists for this processor.",
     "device": "primcache runs CPU tensors only. Call torch directly for the others.",
+    "layout": "Pass strided tensors: .to_dense() a sparse one, .resolve_neg() a negated view.",
+    "too-large": "Split the call, so that each tensor has under 2 GiB.",
     "empty": "Nothing to change: there is no work in an empty tensor.",
     "reference-kernel": "oneDNN has only a slow kernel for this layout. Try contiguous inputs.",
     "unimplemented": "oneDNN has no kernel for these arguments. Call torch directly here.",
@@ -36,12 +38,14 @@ def cause_findings(plans: PlanLog) -> Iterator[Finding]:
     for (outcome, op, reason), cause in plans.causes.items():
         calls = counted(cause.cost.count, "call")
         why = f"{reason}: {cause.detail}" if cause.detail else reason
+        facts: dict[str, Any] = {"reason": reason, "calls": cause.cost.count}
         if outcome == "fallback" and reason != "slower":
             kind, summary = "fallback", f"torch computed {calls} of {op} ({why})."
             advice = _FALLBACK_ADVICE.get(reason, _OTHER_FALLBACK_ADVICE)
         elif reason == "disabled":
             kind, summary = "cache-disabled", f"{calls} of {op} ran with the cache turned off."
             advice = "Set PRIMCACHE_CAPACITY above 0; the default is 1024."
+            facts.update(setting="PRIMCACHE_CAPACITY", value="1024")
         elif (
             outcome == "miss"
             and reason in _CHANGE_ADVICE
@@ -52,8 +56,7 @@ def cause_findings(plans: PlanLog) -> Iterator[Finding]:
             advice = _CHANGE_ADVICE[reason]
         else:
             continue
-        facts = {"reason": reason, "calls": cause.cost.count}
-        yield Finding(kind, op, summary, advice, cause.cost.ms, _sites(cause), facts)
+        yield Finding(kind, op, summary, advice, cause.cost.ms, sites_of(cause), facts)
 
 
 def cause_rows(plans: PlanLog) -> list[dict[str, Any]]:
@@ -67,11 +70,11 @@ def cause_rows(plans: PlanLog) -> list[dict[str, Any]]:
             "calls": cause.cost.count,
             "cost_ms": round(cause.cost.ms, 6),
             "detail": cause.detail,
-            "sites": _sites(cause),
+            "sites": sites_of(cause),
         }
         for (outcome, op, reason), cause in ranked
     ]
 
 
-def _sites(cause: Cause) -> list[str]:
+def sites_of(cause: Cause) -> list[str]:
     return leading_sites(site for site, _ in cause.sites.most_common())

@@ -138,9 +138,10 @@ def _advice(cache: Cache, lead: _Family, cost: float, settled: bool) -> str:
     if _builds_nothing(cache, cost):
         return "Leave it: these kernels take their sizes at run time, so a new size costs nothing."
     if settled:
+        how = ", within primcache.warming_up()" if cache.layer == "primcache" else ""
         return (
             "New sizes stopped arriving, so each process pays this once. To keep it out of the "
-            "first requests, run each size at start-up."
+            f"first requests, run each size at start-up{how}."
         )
     total = cache.create_ms + cache.exec_ms
     if cache.exec_ms and cache.create_ms and cost < total * _CHEAP_SHARE:

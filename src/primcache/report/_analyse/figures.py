@@ -6,6 +6,13 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from primcache.report._analyse.building import (
+    BUILD_KINDS,
+    bypass_findings,
+    repacking_findings,
+    repair_findings,
+    unexplained_building,
+)
 from primcache.report._analyse.capacity import hit_rate_curve, rebuilds
 from primcache.report._analyse.causes import cause_findings, cause_rows
 from primcache.report._analyse.dynamic import dynamic_shapes
@@ -24,13 +31,13 @@ from primcache.report._read.plans import PlanLog
 from primcache.report._tally import Cache
 
 FORMAT_VERSION = 1
-_CAUSES_OF_MISSES = frozenset({"dynamic-shape", "thrashing", "repeated-builds", "changing-key"})
+_SEEN_FROM_ABOVE = ("dynamic-shape", "inplace-bypass", "dynamic-bypass")
 
 
 def figures(log: Log, wall_ms: float | None = None) -> dict[str, Any]:
     """Everything a report says, as plain data. `wall_ms` is known when the program was run."""
     plan_findings = _plan_findings(log.plans)
-    explained = any(finding.kind == "dynamic-shape" for finding in plan_findings)
+    explained = any(finding.kind in _SEEN_FROM_ABOVE for finding in plan_findings)
     analysed = [(log.plans.cache, log.plans.cache.name, plan_findings, plan_findings)]
     for cache in log.onednn.caches.values():
         is_primcaches = cache.version in log.plans.onednn_versions
@@ -53,6 +60,7 @@ def figures(log: Log, wall_ms: float | None = None) -> dict[str, Any]:
         "first_unreadable": asdict(log.first_unreadable) if log.first_unreadable else None,
         "unreadable_times": (log.onednn.counts + log.plans.counts)["unreadable_times"],
         "long_lines": log.long_lines,
+        "omitted_calls": 0,
     }
     result["verdict"] = verdict(result)
     result["notes"] = notes(log, result["unreadable_times"])
@@ -61,11 +69,15 @@ def figures(log: Log, wall_ms: float | None = None) -> dict[str, Any]:
 
 def _plan_findings(plans: PlanLog) -> list[Finding]:
     detected = frozenset(op for _, op, reason in plans.causes if reason == "dynamic")
-    return [
+    found = [
         *dynamic_shapes(plans.cache, detected),
         *rebuilds(plans.cache, "PRIMCACHE_CAPACITY"),
         *cause_findings(plans),
+        *bypass_findings(plans),
+        *repacking_findings(plans),
+        *repair_findings(plans),
     ]
+    return found + unexplained_building(plans.cache, found)
 
 
 def _onednn_findings(cache: Cache, plans: PlanLog | None) -> list[Finding]:
@@ -83,6 +95,8 @@ def _onednn_findings(cache: Cache, plans: PlanLog | None) -> list[Finding]:
         found += rebuilds(cache, setting)
     past_first_pass = bool(found) or new_keys_in_tail(cache).is_quiet
     found += [*reference_kernels(cache), *reorders(cache, is_primcaches, past_first_pass)]
+    if not is_primcaches:
+        found += unexplained_building(cache, found)
     if cache.executions and not cache.lookups:
         summary = "The log shows executions but no creations, so hits and misses are unknown."
         advice = (
@@ -113,7 +127,7 @@ def _totals(caches: list[Cache]) -> dict[str, Any]:
 
 
 def _cache(cache: Cache, name: str, findings: list[Finding]) -> dict[str, Any]:
-    has_cause = any(finding.kind in _CAUSES_OF_MISSES for finding in findings)
+    has_cause = any(finding.kind in BUILD_KINDS for finding in findings)
     return {
         "name": name,
         "layer": cache.layer,
@@ -153,5 +167,7 @@ def _plan_totals(plans: PlanLog) -> dict[str, Any]:
         "bypasses": calls["bypass"],
         "fallbacks": calls["fallback"],
         "evictions": plans.counts["evictions"],
+        "pack_ms": round(sum((each.cost.ms for each in plans.packings.values()), 0.0), 6),
+        "repairs": sum(each.cost.count for each in plans.repairs.values()),
         "causes": cause_rows(plans),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TypeVar
 from urllib.parse import unquote
 
 from primcache.observe.events import LINE_EVENTS, LINE_FIELDS
@@ -12,6 +13,8 @@ from primcache.report._read.fields import UnreadableLineError, is_decimal_comma,
 from primcache.report._tally import Cache, Cost, Key, Stream
 
 _OUTCOMES: dict[str, str] = {name: outcome for outcome, name in LINE_EVENTS.items()}
+_OTHER_EVENTS = ("exec", "evict", "pack", "repair")
+_Name = TypeVar("_Name")
 _HEADER = re.compile(r"primcache v([^,]*),oneDNN v?([^,]*),.*\blevel:(\d+),pid:(\d+)")
 
 
@@ -24,6 +27,20 @@ class Cause:
     cost: Cost = field(default_factory=Cost)
     sites: Counter[str] = field(default_factory=Counter)
 
+    def absorb(self, other: Cause) -> None:
+        self.cost.count += other.cost.count
+        self.cost.ms += other.cost.ms
+        self.sites += other.sites
+
+
+def _count(causes: dict[_Name, Cause], name: _Name, detail: str, site: str, ms: float) -> None:
+    cause = causes.get(name)
+    if cause is None:
+        cause = causes[name] = Cause(unquote(detail))
+    cause.cost.add(ms)
+    if site:
+        cause.sites[unquote(site)] += 1
+
 
 class PlanLog:
     """Tallies of primcache's lines, which name their process and give each miss a reason."""
@@ -32,6 +49,11 @@ class PlanLog:
         self.cache = Cache("primcache")
         self.causes: dict[tuple[str, str, str], Cause] = {}
         """By outcome, operator and reason."""
+        self.rebuilding_bypasses: dict[tuple[str, str], Cause] = {}
+        """Those that built a plan which the process had built before, by operator and reason."""
+        self.packings: dict[tuple[str, str, str], Cause] = {}
+        """By operator, weight and reason."""
+        self.repairs: dict[str, Cause] = {}
         self.counts: Counter[str] = Counter()
         self.onednn_versions: set[str] = set()
         self._streams: dict[str, Stream] = {}
@@ -53,7 +75,7 @@ class PlanLog:
             1 : len(LINE_FIELDS) + 1
         ]
         outcome = _OUTCOMES.get(event)
-        if not pid.isdigit() or (outcome is None and event not in ("exec", "evict")):
+        if not pid.isdigit() or (outcome is None and event not in _OTHER_EVENTS):
             raise UnreadableLineError
         if len(fields) > len(LINE_FIELDS) + 1 and is_decimal_comma(time, fields[-1]):
             time = f"{time}.{fields[-1]}"
@@ -67,8 +89,15 @@ class PlanLog:
             self.counts["evictions"] += 1
             self._evicted.add((stream, digest))
             return
+        if event == "pack":
+            weight = " ".join(each for each in operands.split() if each.endswith(":packed"))
+            _count(self.packings, (op, weight, reason), detail, site, ms)
+            return
+        if event == "repair":
+            _count(self.repairs, op, detail, site, ms)
+            return
         if outcome not in (None, "hit"):
-            self._add_cause((str(outcome), op, reason), detail, site, ms)
+            _count(self.causes, (str(outcome), op, reason), detail, site, ms)
         if outcome == "fallback":
             return
         key = self.cache.keys.get((digest, operands))
@@ -79,7 +108,10 @@ class PlanLog:
             key.executions += 1
             key.exec_ms += ms
         else:
-            self._add_lookup(stream, key, digest, outcome, reason, ms)
+            is_rebuilt = ms > 0 and outcome != "hit" and self._note_build(stream, digest)
+            if is_rebuilt and outcome == "bypass":
+                _count(self.rebuilding_bypasses, (op, reason), detail, site, ms)
+            self._add_lookup(stream, key, digest, outcome, reason, ms, is_rebuilt)
         stream.position += 1
 
     def _start_process(self, pid: str) -> Stream:
@@ -93,16 +125,22 @@ class PlanLog:
             self.cache.hides_hits |= header[3] == "1"
             self._start_process(header[4])
 
-    def _add_cause(self, name: tuple[str, str, str], detail: str, site: str, ms: float) -> None:
-        cause = self.causes.get(name)
-        if cause is None:
-            cause = self.causes[name] = Cause(unquote(detail))
-        cause.cost.add(ms)
-        if site:
-            cause.sites[unquote(site)] += 1
+    @staticmethod
+    def _note_build(stream: Stream, digest: str) -> bool:
+        """Says whether the process has built this plan before."""
+        earlier = stream.builds.get(digest, 0)
+        stream.builds[digest] = earlier + 1
+        return earlier > 0
 
     def _add_lookup(
-        self, stream: Stream, key: Key, digest: str, outcome: str, reason: str, ms: float
+        self,
+        stream: Stream,
+        key: Key,
+        digest: str,
+        outcome: str,
+        reason: str,
+        ms: float,
+        is_rebuilt: bool,
     ) -> None:
         cache = self.cache
         cache.create_ms += ms
@@ -120,7 +158,10 @@ class PlanLog:
             if evicted:
                 cache.add_rebuild(stream, key, depth, ms)
                 return
-        elif reason != "dynamic":
+        elif is_rebuilt:
+            stream.rebuilds.mark(stream.position)
+            return
+        elif reason != "dynamic" and not ms:
             return
         key.builds += 1
         key.build_ms += ms

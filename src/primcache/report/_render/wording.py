@@ -32,6 +32,7 @@ def counts(figures: dict[str, Any]) -> list[str]:
                 ("partial_hits", "partial hit"),
                 ("bypasses", "bypass"),
                 ("fallbacks", "fallback"),
+                ("repairs", "repair"),
                 ("evictions", "eviction"),
                 ("executions", "execution"),
             )

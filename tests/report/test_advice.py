@@ -1,0 +1,182 @@
+"""Each finding on real calls goes once its advice is followed, and building never goes unsaid."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.verbose_logs import call, conv, kinds, onednn_log, only, read_log
+from torch import nn
+
+import primcache
+from primcache import report
+
+LENGTHS = range(8, 48)
+"""More than the plans that are kept beside the LRU."""
+
+
+def figures_of(work, *arguments):
+    with primcache.record() as recording:
+        work(*arguments)
+    return recording.report().to_dict()
+
+
+def sweep(operator, passes=3, lengths=LENGTHS):
+    for length in list(lengths) * passes:
+        operator(torch.zeros(2, length))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "operator"),
+    [
+        ("inplace-bypass", {}, primcache.softmax_),
+        ("inplace-bypass", {"bypass_inplace": "ops"}, primcache.softmax),
+        ("dynamic-bypass", {"bypass_dynamic": "always"}, primcache.softmax),
+        ("cache-disabled", {"capacity": 0}, primcache.softmax),
+    ],
+)
+def test_the_named_setting_ends_the_builds_of_a_bypass(kind, settings, operator):
+    primcache.configure(route="onednn", **settings)
+    figures = figures_of(sweep, operator)
+    finding = only(figures, kind)
+    assert figures["caches"][0]["warm_up"] == "continuing"
+    assert finding["setting"] in finding["advice"]
+    assert finding["sites"][0].startswith(__file__)
+
+    name, value = finding["setting"].removeprefix("PRIMCACHE_").lower(), finding["value"]
+    primcache.configure(**{name: int(value) if value.isdigit() else value})
+    assert kind not in kinds(figures_of(sweep, operator))
+    warm = figures_of(sweep, operator)
+    assert (kinds(warm), warm["primcache"]["create_ms"]) == ([], 0)
+
+
+def test_inplace_calls_that_build_nothing_again_need_no_advice():
+    assert kinds(figures_of(sweep, primcache.softmax_)) == []
+    primcache.configure(route="onednn")
+    assert kinds(figures_of(sweep, primcache.softmax_, 9, [8, 9])) == []
+
+
+def test_padding_ends_inplace_shapes_that_never_return():
+    primcache.configure(route="onednn")
+    assert "pad" in only(figures_of(sweep, primcache.softmax_, 1), "dynamic-shape")["advice"]
+    padded = [-(-length // 16) * 16 for length in LENGTHS]
+    assert kinds(figures_of(sweep, primcache.softmax_, 1, padded)) == []
+
+
+def test_finite_operands_end_repairs():
+    primcache.configure(route="onednn")
+    values = torch.tensor([torch.nan, 1.0])
+    figures = figures_of(primcache.relu, values)
+    assert only(figures, "repairs")["calls"] == figures["primcache"]["repairs"] == 1
+    assert kinds(figures_of(primcache.relu, values.nan_to_num())) == []
+
+
+def test_keeping_a_packed_weight_ends_repacking():
+    def serve(weight):
+        for _ in range(5):
+            primcache.linear(torch.zeros(3, 64), primcache.pack(weight))
+
+    assert only(figures_of(serve, torch.ones(64, 64)), "repacking")["reason"] == "snapshot"
+    assert kinds(figures_of(serve, primcache.pack(torch.ones(64, 64)))) == []
+
+
+@torch.no_grad()
+def test_steady_weights_end_repacking_and_so_does_restoring():
+    model = primcache.optimize(nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))).eval())
+
+    def serve(is_changing):
+        for _ in range(12):
+            if is_changing:
+                model[0].weight.add_(1)
+            model(torch.zeros(3, 64))
+
+    assert kinds(figures_of(serve, False)) == []
+    assert only(figures_of(serve, True), "repacking")["reason"] == "changed"
+    assert kinds(figures_of(serve, False)) == []
+    primcache.restore(model)
+    assert kinds(figures_of(serve, True)) == []
+
+
+def test_a_copy_for_each_format_ends_repacking():
+    def serve(weights):
+        for route, weight in list(zip(("fastest", "onednn"), weights, strict=True)) * 3:
+            with primcache.override(route=route):
+                primcache.conv2d(torch.zeros(1, 64, 28, 28), weight, padding=1)
+
+    shared, first, second = (primcache.pack(torch.ones(64, 64, 3, 3)) for _ in range(3))
+    with primcache.record() as recording:
+        serve([shared, shared])
+    if len({event.impl for event in recording.events}) == 1:
+        pytest.skip("both routes have one kernel on this processor")
+    assert only(recording.report().to_dict(), "repacking")["reason"] == "format"
+    assert "repacking" not in kinds(figures_of(serve, [first, second]))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("reason", "spoil", "cure"),
+    [
+        ("dtype", torch.Tensor.double, torch.Tensor.float),
+        ("layout", torch.Tensor.to_sparse, torch.Tensor.to_dense),
+        ("subclass", lambda x: x.as_subclass(Tagged), lambda x: x.as_subclass(torch.Tensor)),
+        ("device", lambda x: x.to("meta"), None),
+    ],
+)
+def test_following_the_advice_ends_a_fallback(reason, spoil, cure):
+    values = spoil(torch.ones(2, 3))
+    assert only(figures_of(primcache.relu, values), "fallback")["reason"] == reason
+    cured = figures_of(primcache.relu, cure(values)) if cure else figures_of(torch.relu, values)
+    assert kinds(cured) == []
+
+
+def test_fixed_arguments_end_a_changing_key():
+    def serve(slopes):
+        for slope in slopes:
+            primcache.leaky_relu(torch.zeros(8), slope)
+
+    primcache.configure(route="onednn")
+    assert only(figures_of(serve, [n / 32 for n in range(1, 20)]), "changing-key")
+    assert kinds(figures_of(serve, [0.75] * 20)) == []
+
+
+def test_a_start_up_pass_ends_a_costly_warm_up():
+    first = [call("miss", "cold", op=f"op{n}", create_ms=500.0) for n in range(3)]
+    later = [call("hit", op=f"op{n}") for n in range(3)] * 100
+    assert "warming_up" in only(report.from_events(first + later).to_dict(), "building")["advice"]
+    assert kinds(report.from_events(later).to_dict()) == []
+
+
+def test_a_long_onednn_log_that_keeps_building_has_a_finding(tmp_path):
+    calls = [conv(channels=n // 2) for n in range(10_500)]
+    log = [line.replace(",0.5", ",50") for line in onednn_log(calls)]
+    assert kinds(read_log(tmp_path, log).to_dict()) == ["building"]
+
+
+REASONS = [("miss", reason) for reason in ("cold", "shape", "evicted", "layout", "threads")]
+REASONS += [("bypass", reason) for reason in ("inplace", "dynamic", "disabled")]
+PHASES = st.tuples(
+    st.sampled_from([*REASONS, ("hit", None)]),
+    st.sampled_from([1, 2, 40, 200]),  # calls
+    st.sampled_from([1, 3, 200]),  # sizes
+    st.sampled_from([1, 200]),  # operators
+    st.sampled_from([0.0, 5.0, 5000.0]),  # milliseconds for a build
+)
+
+
+@given(st.lists(PHASES, min_size=1, max_size=3))
+def test_building_that_takes_a_large_share_of_a_long_run_is_a_finding(phases):
+    events = [
+        call(*kind, length=n % sizes, op=f"op{n % ops}", create_ms=ms if kind[1] else 0.0)
+        for kind, calls, sizes, ops, ms in phases
+        for n in range(calls)
+    ]
+    events += [call("hit", create_ms=0.0)] * 200
+    building = sum(event.create_ms for event in events)
+    is_large = building > (building + sum(event.exec_ms for event in events)) / 4
+    figures = report.from_events(events).to_dict()
+    if is_large:
+        assert sum(finding["cost_ms"] for finding in figures["findings"]) >= building / 4
+    else:
+        assert "building" not in kinds(figures)

@@ -15,15 +15,24 @@ from primcache.core.errors import Unsupported
 from primcache.ops.normalization import LAYER_NORM
 from primcache.ops.products import LINEAR
 from primcache.pytorch import arena, dispatch
-from primcache.pytorch.run_builder import RunBuilder
+from primcache.pytorch.run_builder import RunBuilder, StandIn
+
+
+def viewed(value, view):
+    return value.viewed(view) if isinstance(value, StandIn) else view(value)
 
 
 def block(call, input, bias, first, second):
     """Four calls, with a view between two of them. Returns a view and a whole result."""
     hidden = call(LINEAR, (input, first, None, None), ("relu",))
-    halves = call(LINEAR, (hidden, second, bias, input), (None,)).view(2, -1, 8)
-    normed = call(LAYER_NORM, (halves[1], None, None), ((8,), 1e-5))
-    return [normed.T[1:], call(LINEAR, (normed, first, None, None), ("relu6",))]
+    halves = call(LINEAR, (hidden, second, bias, input), (None,))
+    normed = call(
+        LAYER_NORM, (viewed(halves, lambda it: it.view(2, -1, 8)[1]), None, None), ((8,), 1e-5)
+    )
+    return [
+        viewed(normed, lambda it: it.T[1:]),
+        call(LINEAR, (normed, first, None, None), ("relu6",)),
+    ]
 
 
 class Block:
@@ -97,9 +106,9 @@ def test_threads_share_a_run():
 )
 def test_a_call_that_needs_torch_is_refused_and_not_counted(alter):
     builder, before = RunBuilder(torch.get_num_threads(), keeps_to_onednn=True), primcache.stats()
-    input = alter(builder.given(torch.randn(6, 16)))
+    input = builder.given(torch.randn(6, 16))
     with pytest.raises(Unsupported):
-        builder.call(LAYER_NORM, (input, None, None), ((8,), 1e-5))
+        builder.call(LAYER_NORM, (input.viewed(alter), None, None), ((8,), 1e-5))
     assert (primcache.stats() - before).calls == 0
 
 

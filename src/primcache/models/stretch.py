@@ -21,7 +21,7 @@ from primcache.models.layers.layer import Call
 from primcache.models.registry import Entry
 from primcache.pytorch import compat
 from primcache.pytorch.run import Run
-from primcache.pytorch.run_builder import RunBuilder
+from primcache.pytorch.run_builder import RunBuilder, StandIn
 
 _UNKNOWN: Any = object()
 _CALLS_PER_SIGNATURE = 64
@@ -60,7 +60,7 @@ class Stretch:
         self._tensors = [
             at for at, is_tensor in are_tensors if is_tensor and self._inputs[at] not in packed
         ]
-        self._identity = object()
+        self._identity, self._position = object(), position
 
         self._reads = [(node, node.all_input_nodes) for node in self._nodes]
         calls = [node for node in self._nodes if node.target in LAYERS or node.meta["call"]]
@@ -118,22 +118,23 @@ class Stretch:
         for number, at in enumerate(self._tensors):
             given[self._inputs[at]] = builder.given(inputs[at], number)
         is_first = not values
-        changed = {node for node, value in given.items() if _differs(value, values.get(node))}
+        changed = {node for node, value in given.items() if value != values.get(node)}
         values |= given
-        packed = dict(zip(self._weighted, entries, strict=True))
+        packed: dict[Node, Any] = dict(zip(self._weighted, entries, strict=True))
         biases = [(node, entry.bias) for node, entry in packed.items() if entry.bias is not None]
         for number, (node, bias) in enumerate(biases, len(self._tensors)):
             packed[node] = packed[node]._replace(bias=builder.given(bias, number))
 
-        weights = dict(zip(self._inputs, inputs, strict=True))
+        def value_of(node: Node) -> Any:
+            """Packed parameters stay out of `values`, which must keep no weight alive."""
+            return values[node] if node in values else inputs[self._position[id(node)]]
+
         try:
             for node, sources in self._reads:
                 if is_first or not changed.isdisjoint(sources):
-                    arguments = map_arg(
-                        (node.args, node.kwargs), lambda it: values.get(it, weights.get(it))
-                    )
+                    arguments = map_arg((node.args, node.kwargs), value_of)
                     value = self._add(builder, node, packed.get(node), *arguments)
-                    if value is not values.get(node):
+                    if value != values.get(node):
                         values[node] = value
                         changed.add(node)
             run = builder.finish([values[node] for node in self._output.args[0]])
@@ -151,11 +152,10 @@ class Stretch:
             return builder.call(*made, self._calls[node], destination)
         if node.target in LAYERS and (call := LAYERS[node.target].call):
             return builder.call(*call(entry, *positional, **named), self._calls[node])
-        return nodes.function_of(node)(*positional, **named)
-
-
-def _differs(new: object, old: object) -> bool:
-    return new is not old and (isinstance(new, Tensor) or repr(new) != repr(old))
+        function, (base, *rest) = nodes.function_of(node), positional
+        if isinstance(base, StandIn):
+            return base.viewed(lambda tensor: function(tensor, *rest, **named))
+        return function(base, *rest)  # one of the views of a split
 
 
 def _can_write(tensor: Tensor) -> bool:

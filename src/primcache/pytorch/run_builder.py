@@ -1,8 +1,9 @@
-"""Works out a `Run` by making its calls on stand-ins: tensors that have no data."""
+"""Works out a `Run` by making its calls on stand-ins, which have a layout and no data."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from primcache.core.binding import Binding, Signature
 from primcache.core.cache import plans
 from primcache.core.errors import Unsupported, require
 from primcache.core.front import Known
-from primcache.core.layout import Meta
-from primcache.core.operator import Operator
+from primcache.core.layout import Dims, Meta
+from primcache.core.operator import Operand, Operator, Packed
 from primcache.core.steps import ABSENT, Place
 from primcache.pytorch import arena
 from primcache.pytorch.compat import flags, storage_id
@@ -27,6 +28,31 @@ class _Origin(NamedTuple):
     kind: Literal["given", "weight", "result"]
     number: int
     offset: int = 0
+
+
+class StandIn(NamedTuple):
+    """Where a tensor of each run comes from, and how it lies."""
+
+    origin: _Origin
+    meta: Meta
+
+    @property
+    def shape(self) -> Dims:
+        return self.meta.shape
+
+    def viewed(self, view: Callable[[Tensor], Any]) -> Any:
+        """The stand-in for a view, or a list of them for several."""
+        base = torch.empty_strided(
+            *self.meta[:2], dtype=torch_dtype(self.meta.dtype), device="meta"
+        )
+
+        def stand_in(tensor: Tensor) -> StandIn:
+            require(storage_id(tensor) == storage_id(base), "a view turns out to be a copy")
+            offset = self.origin.offset + int(tensor.storage_offset()) * tensor.itemsize
+            return StandIn(self.origin._replace(offset=offset), meta_of(tensor))
+
+        views = view(base)
+        return stand_in(views) if isinstance(views, Tensor) else [*map(stand_in, views)]
 
 
 class _Call(NamedTuple):
@@ -43,9 +69,8 @@ class _Call(NamedTuple):
 class RunBuilder:
     """Raises `Unsupported`, at any step, if the calls need torch between them.
 
-    A stand-in may be passed on as it is, or as any view of it. After `finish`, a tensor or a call
-    may be given again under its number, for another run. Its stand-in stays the same object
-    unless its layout changes, and then all that read it must be given again too.
+    After `finish`, a tensor or a call may be given again under its number, for another run. If its
+    stand-in then differs, all that read it must be given again too.
     """
 
     def __init__(self, threads: int, keeps_to_onednn: bool) -> None:
@@ -53,19 +78,16 @@ class RunBuilder:
         self._given = 0
         self._weights: dict[tuple[int, int], int] = {}
         self._calls: dict[int, _Call] = {}
-        self._stand_ins: dict[_Origin, tuple[Meta, Tensor]] = {}
-        # By storage. The stand-in is held so that no other storage gets its address.
-        self._origins: dict[int, _Origin] = {}
         # Those of the latest run, for as long as their places hold.
         self._links: list[Link] = []
         self._kept: dict[int, int] = {}
         self._arena_bytes = 0
 
-    def given(self, tensor: Tensor, number: int | None = None) -> Tensor:
+    def given(self, tensor: Tensor, number: int | None = None) -> StandIn:
         """The stand-in for one of the tensors that each run will be given; by default the next."""
         number = self._given if number is None else number
         self._given = max(self._given, number + 1)
-        return self._stand_in(meta_of(tensor), _Origin("given", number))
+        return StandIn(_Origin("given", number), meta_of(tensor))
 
     def call(
         self,
@@ -73,20 +95,26 @@ class RunBuilder:
         operands: Sequence[Any],
         attributes: tuple[Any, ...],
         number: int | None = None,
-        destination: Tensor | None = None,
-    ) -> Tensor:
+        destination: StandIn | None = None,
+    ) -> StandIn:
         """The stand-in for a call's result. A packed operand is the next weight of each run.
 
         `destination` is the stand-in of a given tensor, which has the result's layout.
         """
         number = len(self._calls) if number is None else number
-        origins = [
-            _Origin("weight", self._weights.setdefault((number, slot), len(self._weights)))
-            if isinstance(operand, PackedWeight)
-            else self._origin(operand)
-            for slot, operand in enumerate(operands)
-        ]
-        new = _Call(*self._bind(op, operands, attributes), origins, self._origin(destination))
+        origins: list[_Origin | None] = []
+        described: list[Operand] = []
+        for slot, operand in enumerate(operands):
+            origin, meta = operand if type(operand) is StandIn else (None, operand_of(operand))
+            if origin is None and operand is not None:
+                require(isinstance(operand, PackedWeight), "an operand is no stand-in")
+                origin = _Origin(
+                    "weight", self._weights.setdefault((number, slot), len(self._weights))
+                )
+            origins.append(origin)
+            described.append(meta)
+        binding, known = self._bind(op, tuple(described), attributes)
+        new = _Call(binding, known, origins, destination.origin if destination else None)
         old, self._calls[number] = self._calls.get(number), new
         is_alike = old and old[2:] == new[2:]
         if (
@@ -98,27 +126,24 @@ class RunBuilder:
             self._links[number] = Link(new.binding, new.known, *self._links[number][2:])
         else:
             self._links = []
-        if destination is not None:
-            return destination
-        return self._stand_in(new.binding.problem.result, _Origin("result", number))
+        return destination or StandIn(_Origin("result", number), binding.problem.result)
 
-    def finish(self, outputs: Sequence[Tensor]) -> Run:
+    def finish(self, outputs: Sequence[StandIn]) -> Run:
         """The run that returns these stand-ins' values. Other results go to the arena."""
-        sources = [self._origin(output) for output in outputs]
-        numbers = sorted({origin.number for origin in sources if origin})
+        assert all(output.origin.kind == "result" for output in outputs)
+        numbers = sorted({output.origin.number for output in outputs})
         if not self._links or numbers != [*self._kept]:
             self._kept = {number: position for position, number in enumerate(numbers)}
             self._link()
-
-        def output(tensor: Tensor, origin: _Origin | None) -> Output:
-            assert origin is not None and origin.kind == "result"  # noqa: PT018
-            kept = self._kept[origin.number]
-            if tensor is self._stand_ins[_Origin("result", origin.number)][1]:
-                return Output(kept)
-            return Output(kept, meta_of(tensor), origin.offset // tensor.itemsize)
-
         metas = [self._links[number].binding.problem.result for number in numbers]
-        return Run([*self._links], metas, list(map(output, outputs, sources)), self._arena_bytes)
+
+        def output(origin: _Origin, meta: Meta) -> Output:
+            kept = self._kept[origin.number]
+            if meta == metas[kept] and not origin.offset:
+                return Output(kept)
+            return Output(kept, meta, origin.offset // meta.dtype.itemsize)
+
+        return Run([*self._links], metas, [*starmap(output, outputs)], self._arena_bytes)
 
     def _link(self) -> None:
         results, self._arena_bytes = self._place_results()
@@ -157,31 +182,9 @@ class RunBuilder:
             places[number] = Place(first + position)
         return places, total
 
-    def _stand_in(self, meta: Meta, origin: _Origin) -> Tensor:
-        if old := self._stand_ins.get(origin):
-            if old[0] == meta:
-                return old[1]
-            del self._origins[storage_id(old[1])]
-        tensor = torch.empty_strided(
-            meta.shape, meta.strides, dtype=torch_dtype(meta.dtype), device="meta"
-        )
-        self._stand_ins[origin] = meta, tensor
-        self._origins[storage_id(tensor)] = origin
-        return tensor
-
-    def _origin(self, operand: object) -> _Origin | None:
-        if operand is None:
-            return None
-        origin = self._origins.get(storage_id(operand)) if isinstance(operand, Tensor) else None
-        if origin is None or not isinstance(operand, Tensor):
-            raise Unsupported("unimplemented", "an operand is no view of a stand-in")
-        offset = int(operand.storage_offset()) * operand.itemsize
-        return origin._replace(offset=offset) if offset else origin
-
     def _bind(
-        self, op: Operator, operands: Sequence[Any], attributes: tuple[Any, ...]
+        self, op: Operator, described: tuple[Operand, ...], attributes: tuple[Any, ...]
     ) -> tuple[Binding, Known]:
-        described = tuple(map(operand_of, operands))
         signature = Signature(op, described, attributes, self._threads, self._keeps_to_onednn)
         key = signature, flags()
         found = plans.derived.get(key)
@@ -192,6 +195,6 @@ class RunBuilder:
         if binding.refusal:
             raise Unsupported(*binding.refusal)
         _, stages, computed, format, *_ = binding.solution
-        unpacks = PackedWeight in map(type, operands) and not format
+        unpacks = Packed in map(type, described) and not format
         require(not (any(stages) or computed or unpacks), "torch has a part in the call")
         return binding, known

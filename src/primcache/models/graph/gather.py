@@ -87,6 +87,8 @@ def _is_layer(node: Node) -> bool:
 
 
 def _is_view(node: Node) -> bool:
+    if any(map(nodes.is_tensor, node.all_input_nodes[1:])):
+        return False
     if calls(node, *SPLITS) or (calls(node, "getitem") and calls(node.args[0], *SPLITS)):
         return True
     if calls(node, "getitem"):

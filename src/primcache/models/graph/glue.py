@@ -9,17 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from primcache.core.dtypes import FLOATS
-from primcache.core.errors import require
 from primcache.kernels.rotary import RANK
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls, example
 from primcache.models.layers.layer import Call
 from primcache.ops.binary import ADD, MUL
 from primcache.ops.decoder import CAT, INDEX_COPY, SCALE
+from primcache.pytorch.run_builder import StandIn
 
 
 def call_of(node: Node) -> Callable[..., Call] | None:
@@ -76,28 +75,27 @@ def _updates_an_input(node: Node) -> bool:
     )
 
 
-def _add(first: Tensor, second: Tensor) -> Call:
+def _add(first: StandIn, second: StandIn) -> Call:
     return ADD, (first, second), (1,)
 
 
-def _mul(first: Tensor, second: Tensor) -> Call:
+def _mul(first: StandIn, second: StandIn) -> Call:
     return MUL, (first, second), ()
 
 
-def _scale(input: Tensor, factor: float) -> Call:
+def _scale(input: StandIn, factor: float) -> Call:
     return SCALE, (input,), (factor,)
 
 
-def _copy(input: Tensor) -> Call:
+def _copy(input: StandIn) -> Call:
     return CAT, (None, input), (0,)
 
 
-def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Call:
+def _cat(tensors: Sequence[StandIn], dim: int = 0) -> Call:
     first, second = tensors
     return CAT, (None if first.shape == (0,) else first, second), (dim,)
 
 
-def index_copy(cache: Tensor, dim: int, index: Tensor, source: Tensor) -> Call:
+def index_copy(cache: StandIn, dim: int, index: StandIn, source: StandIn) -> Call:
     """The one call that writes to an input, which is its first argument."""
-    require(cache.dtype == source.dtype, "the dtypes differ")
-    return INDEX_COPY, (index, source), (dim, tuple(cache.shape))
+    return INDEX_COPY, (index, source), (dim, cache.shape)

@@ -34,10 +34,11 @@ PROFILED := HYPOTHESIS_PROFILE=$(or $(HYPOTHESIS_PROFILE),$(PROFILE))
 # With more threads than cores, OpenMP's spinning makes a test a hundred times slower.
 PASSIVE := OMP_WAIT_POLICY=passive
 
-ROBUSTNESS := test-isa test-threads test-onednn313 test-sanitizers test-stress test-allocation \
-	test-huge test-exit test-memory test-install test-lowest
+ROBUSTNESS := test-isa test-threads test-onednn313 test-sanitizers test-huge test-install test-lowest
+# Each of these keeps one core busy, so `robustness` runs them side by side.
+LIGHT := test-memory test-allocation test-stress test-exit
 
-.PHONY: setup demo test bench lint robustness test-torch clean $(ROBUSTNESS)
+.PHONY: setup demo test bench lint robustness test-torch clean $(ROBUSTNESS) $(LIGHT)
 .NOTPARALLEL:
 
 setup: $(DEV)
@@ -58,6 +59,7 @@ lint: $(DEV)
 	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
 
 robustness: $(ROBUSTNESS)
+	$(PASSIVE) $(PYTEST) $(WORKERS) $(FORM) $(LIGHT:test-%=tests/robustness/test_%.py)
 
 test-isa: $(DEV)
 	for isa in $(ISAS); do \
@@ -103,7 +105,7 @@ test-sanitizers: $(SANITIZED)/.installed
 	$(UNDER_SANITIZERS) tests/robustness/test_sanitizers.py tests/pytorch/test_run.py tests/core/test_front.py
 	$(UNDER_SANITIZERS) $(PROPERTIES)
 
-test-stress test-allocation test-huge test-exit test-memory: test-%: $(DEV)
+test-huge $(LIGHT): test-%: $(DEV)
 	$(PASSIVE) $(PYTEST) $(FORM) tests/robustness/test_$*.py
 
 test-install: $(DEV)

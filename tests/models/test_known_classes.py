@@ -102,10 +102,10 @@ def test_quantised_layers_are_left_and_explained(quantise, left, calls):
         primcache.optimize(model)
         with in_onednn(calls):
             assert_same(model(input), expected)
-    rows = {line.split()[0]: line for line in primcache.explain(model).splitlines()}
+    rows = {layer.name: layer for layer in primcache.explain(model).layers}
     for name in left:
-        assert " left " in rows[name]
-        assert "its class, torch.ao.nn." in rows[name]
+        assert not rows[name].taken
+        assert "its class, torch.ao.nn." in rows[name].reason
 
 
 def test_a_stored_layer_that_was_taken_by_its_name_opens_as_it_was_before():

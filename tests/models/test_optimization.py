@@ -158,7 +158,7 @@ def test_explain_says_what_was_left_and_why():
         for name in ("plain", "own", "patched", "normed", "head"):
             model[name](torch.randn(2, 4))
     summary, *lines = primcache.explain(model).splitlines()
-    rows = {line.split()[0]: line for line in lines}
+    rows = {name: line for line in lines for name in layers if name in line.rpartition("(")[2]}
     assert summary.startswith("1 taken")
     assert "bytes packed" in rows["plain"]
     for name, (_, words) in layers.items():
@@ -186,7 +186,7 @@ def test_transformer_encoder_on_and_off_the_fused_path():
     eager, input = copy.deepcopy(model), torch.randn(2, 5, 16)
     padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
     primcache.optimize(model)
-    assert primcache.explain(model).count("fused fast path") == 8
+    assert sum("fused fast path" in it.reason for it in primcache.explain(model).layers) == 8
     with torch.no_grad():
         with in_onednn(0):
             assert_same(model(input), eager(input))

@@ -243,7 +243,7 @@ def test_copies_skip_and_saved_or_restored_models_do_not(tmp_path):
     skipping(skipping(model), freeze=True)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_skips(other, expected, batch)
-    assert str(primcache.explain(model)).count("skips padding") == 6 * LAYERS
+    assert sum("skips padding" in it.reason for it in primcache.explain(model).layers) == 6 * LAYERS
     model.save_pretrained(tmp_path)
     assert "primcache" not in (tmp_path / "config.json").read_text()
     for plain in (transformers.AutoModel.from_pretrained(tmp_path), primcache.restore(model)):

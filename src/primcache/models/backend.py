@@ -10,6 +10,8 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from primcache.models import registry
+from primcache.models.explaining.ledger import Ledger
+from primcache.models.explaining.origins import mark_sites
 from primcache.models.graph import channels, formulas, fuse, gather, nodes, projections, simplify
 from primcache.models.layers import LAYERS
 from primcache.pytorch.compat import is_erased
@@ -69,7 +71,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Rewrites Dynamo's graph into calls of primcache, and leaves the other nodes to torch.
 
-    The example inputs go unused: another instance of the model shares this graph, so weights are
+    No example input is kept: another instance of the model shares this graph, so weights are
     looked up by the tensors that arrive with each call. The rewritten nodes are differentiable,
     which spares tracing a backward graph. Each `mode` gives the same graph, as there is nothing
     to tune.
@@ -79,15 +81,20 @@ def compile_graph(
     check_precision(precision)
     registry.watch_optimizers()
     given = module.graph.find_nodes(op="placeholder")
+    ledger = Ledger(module, example_inputs)
     for rewrite in _PASSES:
         rewrite(module.graph)
     _set_precision(module.graph, precision)
+    ledger.note_rewrites(module)
     gather.gather_runs(module.graph)
     module.graph.lint()
     module.recompile()
+    mark_sites(module)
+    ledger.close()
     forward, is_read = module.forward, [not is_erased(node) for node in given]
 
     def run(*inputs: object) -> Any:
+        ledger.note_call(inputs)
         # Dynamo leaves out the inputs that the rewrites erased, unless it gave us a copy.
         return forward(*(compress(inputs, is_read) if len(inputs) == len(is_read) else inputs))
 

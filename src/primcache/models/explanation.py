@@ -1,7 +1,9 @@
-"""explain: what `optimize` took and left."""
+"""explain: what `optimize` or the compile backend took and left."""
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +13,23 @@ from torch import nn
 from primcache.core import library
 from primcache.core.dtypes import FLOATS
 from primcache.models import hugging_face, modules, registry
+from primcache.models.explaining import text
+from primcache.models.explaining.compiled import Compilation
 from primcache.models.frozen import contents_of
-from primcache.models.modules import Optimized
-from primcache.models.optimization import walk
+from primcache.models.layers.opaque import autocast_dtype
+from primcache.models.modules import Optimized, walk
 from primcache.pytorch import compat
-from primcache.pytorch.packing import Precision
+from primcache.pytorch.packing import PackedWeight
 from primcache.pytorch.tensors import dtype_of
+
+_NOT_OPTIMISED = "excluded, or not optimised"
+_NOTHING_FASTER = "primcache has nothing faster for this kind"
+_NO_LIBRARY = "no usable oneDNN was found"
+_FAST_PATH = "torch's fused fast path never calls it in eval mode without gradients"
+_REMEDIES = {
+    _NOT_OPTIMISED: "Check exclude=.",
+    _FAST_PATH: "Call torch.backends.mha.set_fastpath_enabled(False).",
+}
 
 
 @dataclass(frozen=True)
@@ -26,50 +39,87 @@ class LayerReport:
     taken: bool
     reason: str
     """Why it was left, or what there is to know about a layer that was taken."""
-    precision: Precision | None
-    """Of its products; None for its weight's own dtype."""
+    precision: str | None
+    """Of its products, be it asked for or autocast's; None for its weight's own dtype."""
     nbytes: int
     """Of its weight in kernels' formats, so far."""
 
 
 class Explanation(str):
-    """The text, which also has its rows as `layers`."""
+    """The text, which also has a row for each layer as `layers`."""
 
     layers: tuple[LayerReport, ...] = ()
 
 
 def explain(model: nn.Module) -> Explanation:
-    """A table of the model's layers: taken or left, why, their precision and the bytes packed."""
-    reports = {}
-    for name, module, parent in walk(model):
-        if module not in reports and not _is_container(module):
-            reports[module] = _report(name or "(model)", module, parent)
-    rows = [
-        (it.name, it.kind, "taken" if it.taken else "left", _dtype_name(it, module), _note(it))
-        for module, it in reports.items()
-    ]
-    taken, packed = (
-        sum(it.taken for it in reports.values()),
-        registry.packed_bytes(model.parameters()),
+    """The model's layers by kind: taken or left, why, their precision and the bytes packed.
+
+    For a compiled model, this tells of the graphs that ran last: what they fused, what stayed
+    with torch, and where they broke.
+    """
+    layers = _layers(model)
+    compilation = Compilation({name: module for name, module, _ in walk(model)})
+    reports = {module: _report(module, *place, compilation) for module, place in layers.items()}
+    taken = sum(it.taken for it in reports.values())
+    packed = registry.packed_bytes(model.parameters())
+    heading = f"{taken} taken, {len(reports) - taken} left, {packed:,} bytes packed"
+    rows = text.table((it, _dtype_name(it, module)) for module, it in reports.items())
+    explanation = Explanation("\n".join([heading, *rows, *text.graphs(compilation)]))
+    explanation.layers = tuple(reports.values())
+    return explanation
+
+
+def warn_if_nothing_is_taken(model: nn.Module) -> None:
+    """Warns the caller of `optimize`, with the commonest reason and its remedy."""
+    reasons: Counter[str] = Counter()
+    for module, (_, parent) in _layers(model).items():
+        if not (reason := _why_left(module, parent)):
+            return
+        reasons[reason] += 1
+    order = sorted(
+        reasons, key=lambda it: (it not in _REMEDIES, it == _NOTHING_FASTER, -reasons[it])
     )
-    widths = [max(len(row[column]) for row in rows) for column in range(4)] + [0]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    heading = f"{taken} taken, {len(rows) - taken} left, {packed:,} bytes packed"
-    text = Explanation("\n".join([heading, *lines]))
-    text.layers = tuple(reports.values())
-    return text
+    reason = order[0]
+    if reason == _NOTHING_FASTER:
+        reason = "none is of a kind that it takes"
+    remedy = 'Try torch.compile(model, backend="primcache"), which takes function calls too.'
+    if reason.startswith(("its weight is on", "no kernel computes")):
+        remedy = "Move the model to the CPU, in float32, bfloat16 or float16."
+    warnings.warn(
+        f"primcache.optimize took no layer of this {type(model).__name__}: {reason}. "
+        f"{_REMEDIES.get(reason, remedy)} primcache.explain(model) has each layer's reason.",
+        stacklevel=3,
+    )
 
 
-def _report(name: str, module: nn.Module, parent: nn.Module | None) -> LayerReport:
-    kind, why_left = type(module).__name__, _why_left(module, parent)
-    weight: Any = getattr(module, "weight", None) if modules.storage_of(module) else None
-    if weight is None:
-        return LayerReport(name, kind, not why_left, why_left or "", None, 0)
-    asked = getattr(module, "_primcache_precision", None)
+def _layers(model: nn.Module) -> dict[nn.Module, tuple[str, nn.Module | None]]:
+    """Each with its first name and its parent there."""
+    layers: dict[nn.Module, tuple[str, nn.Module | None]] = {}
+    for name, module, parent in walk(model):
+        if not _is_container(module):
+            own = ".".join(part for part in name.split(".") if part != compat.COMPILED_CHILD)
+            layers.setdefault(module, (own or "(model)", parent))
+    return layers
+
+
+def _report(
+    module: nn.Module, name: str, parent: nn.Module | None, compilation: Compilation
+) -> LayerReport:
+    kind, fate = type(module).__name__, compilation.fates.get(module)
+    why_left = _why_left_now(module, parent, compilation)
+    notes = [why_left or (fate.note if fate else "")]
+    weight = getattr(module, "weight", None) if modules.storage_of(module) else None
+    if not isinstance(weight, torch.Tensor):
+        # The backend packs the weight of any class that calls a product on it.
+        nbytes = registry.packed_bytes(module.parameters(False)) if fate and fate.dtype else 0
+        return LayerReport(name, kind, not why_left, notes[0], None, nbytes)
     packed = registry.packed_forms([weight])
-    nbytes = sum(each.nbytes for each in packed)
+    if (first := compilation.joined_to.get(module)) is not None:
+        packed |= {it for it in registry.packed_forms([first]) if it.shape != first.shape}
+    # Of a joined product, each layer has its share.
+    nbytes = sum(it.nbytes * weight.numel() // (it.shape.numel() or 1) for it in packed)
+    asked = getattr(module, "_primcache_precision", None)
     precision = next((each.precision for each in packed if each.precision), asked)
-    notes = [why_left] if why_left else []
     if precision == "int8" and weight.dim() > 2:
         precision = None
         notes.append("convolutions keep their dtype under int8")
@@ -80,22 +130,55 @@ def _report(name: str, module: nn.Module, parent: nn.Module | None) -> LayerRepo
     elif type(weight) is not nn.Parameter or weight.is_inference():
         precision = None
         notes.append("read afresh: its weight has no version counter or is no plain parameter")
-    elif not nbytes:
+    elif not nbytes and not fate:
         notes.append("packs at its first use without gradients")
+    if not (why_left or precision):
+        precision, note = _under_autocast(weight.dtype, packed, fate and fate.dtype)
+        notes.append(note)
     if modules.role_of(module):
         notes.append("skips padding")
-    return LayerReport(name, kind, not why_left, "; ".join(notes), precision, nbytes)
+    return LayerReport(name, kind, not why_left, "; ".join(filter(None, notes)), precision, nbytes)
+
+
+def _why_left_now(
+    module: nn.Module, parent: nn.Module | None, compilation: Compilation
+) -> str | None:
+    """A compiled graph runs in the place of whatever `optimize` did to its modules."""
+    if fate := compilation.fates.get(module):
+        reason = None if fate.taken else fate.note
+    elif module in compilation.wrapped and not compilation.graphs and not _stays_taken(module):
+        reason = "no graph of the primcache backend has run it"
+    else:
+        reason = _why_left(module, parent)
+        is_compiled = module in compilation.wrapped or not compilation.wrapped
+        if reason and compilation.graphs and is_compiled:
+            reason = "in no compiled graph"
+    return reason or (None if library.loaded() else _NO_LIBRARY)
+
+
+def _stays_taken(module: nn.Module) -> bool:
+    """Under any backend."""
+    return isinstance(module, Optimized) and bool(
+        module._primcache_precision or module._primcache_is_frozen
+    )
+
+
+def _under_autocast(
+    own: torch.dtype, packed: set[PackedWeight], traced: torch.dtype | None
+) -> tuple[str | None, str]:
+    """Autocast's dtype for a product, now or as it has run, and a note of it."""
+    held = [dtype for each in packed for dtype in each._held_dtypes()]
+    others = sorted({dtype_of(dtype).name for dtype in held if dtype != own})
+    used = traced or autocast_dtype() or (held[0] if len(set(held)) == 1 else own)
+    if used != own:
+        return dtype_of(used).name, "under autocast"
+    return None, f"also packed for autocast in {' and '.join(others)}" if others else ""
 
 
 def _dtype_name(report: LayerReport, module: Any) -> str:
     if not (report.taken or report.nbytes) or not modules.storage_of(module):
         return ""
     return report.precision or dtype_of(module.weight.dtype).name
-
-
-def _note(report: LayerReport) -> str:
-    packed = f"{report.nbytes:,} bytes packed" if report.nbytes else ""
-    return "; ".join(filter(None, (packed, report.reason)))
 
 
 def _is_container(module: nn.Module) -> bool:
@@ -109,22 +192,22 @@ def _why_left(module: nn.Module, parent: nn.Module | None) -> str | None:
     if name := modules.namesake(module):
         return f"its class, {name}, only shares its name with one that primcache knows"
     if not modules.is_known(module):
-        return "primcache has nothing faster for this kind"
+        return _NOTHING_FASTER
     if reason := modules.obstacle(module, parent):
         return reason
     if modules.is_attention(module):
         if reason := hugging_face.why_unused(module):
             return reason
     elif not isinstance(module, Optimized):
-        return "excluded, or not optimised"
+        return _NOT_OPTIMISED
     if isinstance(parent, nn.TransformerEncoderLayer) and _takes_fast_path(parent):
-        return "torch's fused fast path never calls it in eval mode without gradients"
+        return _FAST_PATH
     for weight in module.parameters(recurse=False):
         if not weight.is_cpu:
             return f"its weight is on {weight.device}"
         if dtype_of(weight.dtype) not in FLOATS:
             return f"no kernel computes in {weight.dtype}"
-    return None if library.loaded() else "no usable oneDNN was found"
+    return None
 
 
 def _takes_fast_path(layer: nn.TransformerEncoderLayer) -> bool:

@@ -7,6 +7,7 @@ same name whose ``forward`` calls primcache. So it is with a module that has a r
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -52,6 +53,15 @@ class Optimized:
         super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[misc]
         if not keep_vars and (contents := contents_of(state.get(f"{prefix}weight"))):
             state[f"{prefix}weight"] = contents.values()
+
+
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
+    """Each module under each of its names, with its parent there."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    named = dict(model.named_modules(remove_duplicate=False))
+    for name, module in named.items():
+        yield name, module, named[name.rpartition(".")[0]] if name else None
 
 
 def _full_name(cls: type) -> str:

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
 
 from primcache.models import freezing, modules, padding_survey, registry
+from primcache.models.explanation import warn_if_nothing_is_taken
 from primcache.models.frozen import contents_of
-from primcache.models.modules import Optimized
+from primcache.models.modules import Optimized, walk
 from primcache.pytorch.packing import Precision, check_precision
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
-    """Each module under each of its names, with its parent there."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    named = dict(model.named_modules(remove_duplicate=False))
-    for name, module in named.items():
-        yield name, module, named[name.rpartition(".")[0]] if name else None
 
 
 def optimize(
@@ -83,6 +75,7 @@ def optimize(
         modules.give_role(module, roles.get(module))
     if freeze:
         freezing.freeze(model, taken)
+    warn_if_nothing_is_taken(model)
     return model
 
 

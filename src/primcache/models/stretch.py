@@ -15,10 +15,12 @@ from primcache.core.cache import plans
 from primcache.core.errors import Unsupported
 from primcache.core.front import front
 from primcache.models import registry
+from primcache.models.explaining.origins import mark_sites, origin_of
 from primcache.models.graph import glue, nodes
 from primcache.models.layers import LAYERS
 from primcache.models.layers.layer import Call
 from primcache.models.registry import Entry
+from primcache.observe.calls import at_sites
 from primcache.pytorch import compat
 from primcache.pytorch.run import Run
 from primcache.pytorch.run_builder import RunBuilder, StandIn
@@ -36,6 +38,7 @@ class Stretch:
     """
 
     def __init__(self, module: GraphModule) -> None:
+        mark_sites(module)
         self._node_by_node = module.forward
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
         *self._nodes, self._output = (n for n in module.graph.nodes if n.op != "placeholder")
@@ -68,6 +71,7 @@ class Stretch:
         self._written = [
             position[id(node.args[0])] for node in calls if node.meta["call"] is glue.index_copy
         ]
+        self._sites = [origin_of(node).site for node in self._calls]
 
     def call(self, *inputs: Any) -> Sequence[Tensor]:
         tensors = [inputs[at] for at in self._tensors]
@@ -88,7 +92,8 @@ class Stretch:
                 tensors += [entry.bias for entry in entries if entry.bias is not None]
                 if written:
                     torch.autograd.graph.increment_version(written)
-                return run(tensors, [entry.weight for entry in entries])  # type: ignore[no-any-return]
+                weights = [entry.weight for entry in entries]
+                return at_sites(iter(self._sites), run, tensors, weights)  # type: ignore[no-any-return]
         return self._node_by_node(*inputs)  # type: ignore[no-any-return]
 
     def _entries(self, inputs: Sequence[Any]) -> list[Entry] | None:

@@ -6,12 +6,16 @@ import inspect
 import os
 import string
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 from primcache.observe.events import Event, Outcome
+
+SITES = "__primcache_sites__"
+"""The global in which a graph's generated code has the site of each of its lines."""
+_GENERATED = "<eval_with_key>"
 
 
 class Operand(NamedTuple):
@@ -68,9 +72,31 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(f"{folder}{os.sep}" for module in modules for folder in module.__path__)
 
 
+def is_library(file: str) -> bool:
+    """Whether a source file is primcache's or torch's."""
+    return file.startswith(_library_folders())
+
+
+def at_sites(sites: Iterator[str], function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that publishes one event for each of `sites`, in their order."""
+    return function(*arguments)
+
+
 def call_site() -> str:
-    """The ``file:line`` of the nearest caller outside primcache and torch."""
+    """The ``file:line`` of the nearest caller outside primcache and torch.
+
+    In a compiled graph, that is the line of the model from which the call was traced.
+    """
     frame, folders = inspect.currentframe(), _library_folders()
-    while frame is not None and frame.f_code.co_filename.startswith(folders):
+    while frame is not None:
+        code, site = frame.f_code, ""
+        if code is at_sites.__code__:
+            site = next(frame.f_locals["sites"], "")
+        elif code.co_filename.startswith(_GENERATED):
+            site = frame.f_globals.get(SITES, {}).get(frame.f_lineno, "")
+        elif not code.co_filename.startswith(folders):
+            site = f"{code.co_filename}:{frame.f_lineno}"
+        if site:
+            return site
         frame = frame.f_back
-    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return ""

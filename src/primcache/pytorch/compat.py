@@ -128,6 +128,42 @@ def is_erased(node: Node) -> bool:
     return node._erased
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """By ``torch.compile`` of the module or of its ``forward``, or by ``Module.compile``."""
+    forward = vars(module).get("forward")
+    is_disabled = getattr(forward, "_torchdynamo_disable", False)
+    is_wrapped = hasattr(forward, "_torchdynamo_orig_callable") and not is_disabled
+    return is_wrapped or module._compiled_call_impl is not None
+
+
+COMPILED_CHILD = "_orig_mod"
+"""The name under which the result of ``torch.compile`` holds the model."""
+
+GraphBreak = tuple[str, list[tuple[str, int]]]
+"""Dynamo's reason, and the files and lines of the stack, outermost first."""
+
+
+def _as_graph_break(found: Any) -> GraphBreak:
+    return str(found.reason), [(it.filename, it.lineno) for it in found.user_stack or ()]
+
+
+def graph_break_of(graph: nn.Module) -> GraphBreak | None:
+    """What ended one of Dynamo's graphs before its function did."""
+    found = getattr(graph, "compile_subgraph_reason", None)
+    return _as_graph_break(found) if found and found.graph_break else None
+
+
+def graph_breaks() -> list[GraphBreak]:
+    """All since ``torch.compiler.reset``."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return [*map(_as_graph_break, dynamo.utils.graph_break_reasons)] if dynamo else []
+
+
+def traced_function_id(graph: Any) -> object:
+    """Equal for the graphs that Dynamo compiles from one function under different guards."""
+    return getattr(graph.meta.get("dynamo_compile_id"), "frame_id", object())
+
+
 def padding_amounts(convolution: Any) -> Sequence[int]:
     """A convolution module's padding, as ``pad`` takes it."""
     return convolution._reversed_padding_repeated_twice  # type: ignore[no-any-return]

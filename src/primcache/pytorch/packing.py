@@ -115,6 +115,10 @@ class PackedWeight:
             held = format, _packed(self._read_source(), format)
         return _unpacked(*held, self._meta)
 
+    def _held_dtypes(self) -> list[torch.dtype]:
+        """The dtypes of the inputs that it has been packed for: its own, and autocast's."""
+        return [each.dtype for each in (self, *list(self._casts.values())) if each._layouts]
+
     def _cast(self, dtype: torch.dtype) -> PackedWeight:
         if dtype == self.dtype:
             return self

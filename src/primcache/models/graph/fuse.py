@@ -28,6 +28,7 @@ def fuse_epilogues(graph: Graph) -> None:
             fused = matcher(node, user)
             if fused and nodes.can_move_to(node, user):
                 grown = nodes.replace(user, node.target, *node.args, **node.kwargs, **fused)
+                grown.meta["origin"] = node.meta.get("origin")
                 graph.erase_node(node)
                 node = grown
 

@@ -138,5 +138,6 @@ def _extract(run: list[Node], inputs: list[Node], outputs: list[Node]) -> GraphM
         copies[node] = graph.node_copy(node, copies.__getitem__)
         # Dynamo's examples would outlive the compilation.
         copies[node].meta = {"call": node.meta.get("call")}
+        copies[node].meta["origin"] = node.meta.get("origin")
     graph.output(tuple(copies[node] for node in outputs))
     return GraphModule(nn.Module(), graph)

@@ -57,6 +57,20 @@ def test_only_compat_has_torchs_private_names():
     assert {name: names for name, names in found.items() if names} == {}
 
 
+def test_the_detail_of_a_refusal_states_one_cause():
+    details = [
+        part.value
+        for tree in SOURCES.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("require", "Unsupported")
+        for argument in node.args[1:]
+        for part in ast.walk(argument)
+        if isinstance(part, ast.Constant) and isinstance(part.value, str)
+    ]
+    assert len(details) > 20
+    assert [detail for detail in details if " or " in detail] == []
+
+
 @pytest.mark.parametrize("statement", ["primcache.softmax(torch.ones(2))", "primcache.optimize"])
 def test_using_the_package_hooks_into_nothing_of_the_process(statement):
     program = f"""

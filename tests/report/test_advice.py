@@ -98,16 +98,11 @@ def test_steady_weights_end_repacking_and_so_does_restoring():
 
 def test_a_copy_for_each_format_ends_repacking():
     def serve(weights):
-        for route, weight in list(zip(("fastest", "onednn"), weights, strict=True)) * 3:
-            with primcache.override(route=route):
-                primcache.conv2d(torch.zeros(1, 64, 28, 28), weight, padding=1)
+        for groups, weight in list(enumerate(weights, 1)) * 3:
+            primcache.conv2d(torch.zeros(1, 64 * groups, 8, 8), weight, groups=groups)
 
     shared, first, second = (primcache.pack(torch.ones(64, 64, 3, 3)) for _ in range(3))
-    with primcache.record() as recording:
-        serve([shared, shared])
-    if len({event.impl for event in recording.events}) == 1:
-        pytest.skip("both routes have one kernel on this processor")
-    assert only(recording.report().to_dict(), "repacking")["reason"] == "format"
+    assert only(figures_of(serve, [shared, shared]), "repacking")["reason"] == "format"
     assert "repacking" not in kinds(figures_of(serve, [first, second]))
 
 
@@ -129,6 +124,16 @@ def test_following_the_advice_ends_a_fallback(reason, spoil, cure):
     assert only(figures_of(primcache.relu, values), "fallback")["reason"] == reason
     cured = figures_of(primcache.relu, cure(values)) if cure else figures_of(torch.relu, values)
     assert kinds(cured) == []
+
+
+def test_inference_mode_ends_the_fallback_for_a_gradient():
+    values = torch.ones(3)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(values, values)
+        finding = only(figures_of(primcache.relu, dual), "fallback")
+    assert (finding["reason"], "dual_level" in finding["advice"]) == ("autograd", True)
+    with torch.inference_mode():
+        assert kinds(figures_of(primcache.relu, values)) == []
 
 
 def test_fixed_arguments_end_a_changing_key():

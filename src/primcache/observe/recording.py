@@ -18,8 +18,11 @@ DEFAULT_LIMIT = 100_000
 
 Why = str | Callable[[], tuple[str, str]]
 """A detail, or the way to work out a reason and its detail."""
-Note = tuple[Call, Outcome, str | None, Why, str, float, float, int, Extra, Extra]
-"""A call, outcome, reason, why, site, create_ms, exec_ms, evictions, packing and repair."""
+Note = tuple[
+    Call | Callable[[], Call], Outcome, str | None, Why, str, float, float, int, Extra, Extra
+]
+"""A call or the way to describe it, then its outcome, reason, why, site, create_ms, exec_ms,
+evictions, packing and repair."""
 
 lock: threading.RLock = threading.RLock()
 """Guards every listener."""
@@ -27,6 +30,7 @@ lock: threading.RLock = threading.RLock()
 
 def event_of(note: Note) -> Event:
     call, outcome, reason, why, site, create_ms, exec_ms, evictions, packing, repair = note
+    call = call if isinstance(call, Call) else call()
     if not isinstance(why, str):
         cause, why = why()
         reason = reason or cause

@@ -76,7 +76,7 @@ def fall_back(
         milliseconds = (time.perf_counter() - start) * 1e3
         # A tracer would record even the reading of a shape.
         seen = tuple(None if refusal[0] == "tracing" else _readable(each) for each in operands)
-        call = Signature(op, seen, attributes, torch.get_num_threads()).describe()
+        call = Signature(op, seen, attributes, torch.get_num_threads()).describe
         site, none = call_site(), extras.NONE
         listeners.publish((call, "fallback", *refusal, site, 0.0, milliseconds, 0, none, none))
     return result

@@ -29,8 +29,8 @@ _REPACKING_ADVICE = {
         "primcache.restore(model) spares the packing."
     ),
     "format": (
-        "A packed weight holds one format for each thread count. Give it one kind of input on one "
-        "route, or pack a copy for each."
+        "A packed weight holds one format for each thread count. Keep it to one kind of call, or "
+        "pack a copy for each kind."
     ),
 }
 

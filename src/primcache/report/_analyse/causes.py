@@ -19,7 +19,9 @@ _FALLBACK_ADVICE = {
     "unimplemented": "oneDNN has no kernel for these arguments. Call torch directly here.",
     "subclass": "Pass plain tensors if the subclass's behaviour isn't needed here.",
     "tracing": "Expected while tracing. To compile, use torch.compile(backend='primcache').",
-    "autograd": "If no gradient is needed, run under torch.inference_mode().",
+    "autograd": (
+        "If no gradient is needed, run under torch.inference_mode(), outside any dual_level()."
+    ),
     "no-library": "oneDNN could not be loaded: `primcache doctor` says why.",
 }
 _OTHER_FALLBACK_ADVICE = "The result is torch's own. Call torch directly here to skip the attempt."

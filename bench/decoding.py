@@ -67,7 +67,9 @@ def _ctranslate2(folder: Path, dtype: str) -> Request:
     path = ctranslate2.converters.TransformersConverter(MODEL).convert(
         str(folder / f"ctranslate2-{dtype}"), quantization=dtype
     )
-    generator = ctranslate2.Generator(path, compute_type=dtype, intra_threads=torch.get_num_threads())
+    generator = ctranslate2.Generator(
+        path, compute_type=dtype, intra_threads=torch.get_num_threads()
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.convert_ids_to_tokens(text.tokens(MODEL)[:PROMPT_TOKENS].tolist())
     options = {

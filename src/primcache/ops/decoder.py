@@ -38,7 +38,9 @@ def _rotary_problem(threads: int, *operands: Operand) -> rotary.Rotary:
     width = cos.shape[-1]
     turned = source._replace(shape=(*source.shape[:-1], width))
     fits = all(broadcast_shape(turned.shape, meta.shape) == turned.shape for meta in (cos, sin))
-    require(fits and sin.shape[-1] == width <= source.shape[-1], "cos or sin doesn't fit")
+    require(fits, "the angles don't broadcast to the input")
+    require(sin.shape[-1] == width, "cos and sin differ in width")
+    require(width <= source.shape[-1], "the angles are wider than the input")
     require(width % 2 == 0, "the features have no halves")
     result = Meta.dense(source.shape, dtype)
     if turned == source:
@@ -71,8 +73,9 @@ def _gate_by_torch(gate: Tensor, other: Tensor, activation: str) -> Tensor:
 
 def _scale_problem(threads: int, input: Operand, factor: Any) -> Pointwise:
     dtype, source = fusion.require_one_dtype(input), arguments.tensor(input)
+    require(arguments.is_real(factor), "the factor is no finite number")
     # The two zeros are equal as parts of a key.
-    require(arguments.is_real(factor) and factor != 0, "the factor is zero or not finite")
+    require(factor != 0, "the factor is zero")
     result = elementwise_result(source.shape, dtype, [source, Meta((), (), dtype)])
     return Pointwise(Function("scale", (float(factor),)), (source,), result, threads)
 

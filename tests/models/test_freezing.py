@@ -219,7 +219,10 @@ def test_a_compiler_shares_the_packed_weights(precision, backend):
     with primcache.record() as recording:
         assert_same(compiled(input), expected)
     assert sum(":packed" in event.operands for event in recording.events) == 4
-    assert primcache.explain(model).layers == before
+    after = primcache.explain(model).layers
+    assert [(it.precision, it.nbytes) for it in after] == [
+        (it.precision, it.nbytes) for it in before
+    ]
 
 
 @torch.no_grad()

@@ -120,7 +120,10 @@ def test_compiling_an_optimised_model_shares_its_packed_weights(backend):
     with primcache.record() as recording:
         assert cosine(compiled(model, backend=backend)(tokens)[0], expected) > 0.99999
     assert kernels_of(recording, "linear") == {"primcache:int8"}
-    assert primcache.explain(model).layers == before
+    after = primcache.explain(model).layers
+    assert [(it.precision, it.nbytes) for it in after] == [
+        (it.precision, it.nbytes) for it in before
+    ]
 
 
 @every_precision

@@ -7,27 +7,30 @@ from __future__ import annotations
 
 import importlib
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
 NAME = "primcache"
-_HOST = "transformers.modeling_utils"
 
 
 def register_once_transformers_is_imported() -> None:
-    if sys.modules.get(_HOST):
-        _register(importlib.import_module(_HOST))  # waits for a thread that is still importing it
-    else:
-        wrapt.register_post_import_hook(_register, _HOST)
+    """Either of its two modules may be imported long before the other."""
+    for host, register in (
+        ("transformers.modeling_utils", partial(_register, "AttentionInterface", _attention)),
+        ("transformers.masking_utils", partial(_register, "AttentionMaskInterface", _mask)),
+    ):
+        if sys.modules.get(host):
+            register(importlib.import_module(host))  # waits for a thread that is still importing it
+        else:
+            wrapt.register_post_import_hook(register, host)
 
 
-def _register(host: ModuleType) -> None:
-    masks = getattr(sys.modules.get("transformers.masking_utils"), "AttentionMaskInterface", None)
-    if masks and hasattr(host, "AttentionInterface"):  # an old release has neither
-        host.AttentionInterface.register(NAME, _attention)
-        masks.register(NAME, _mask)
+def _register(interface: str, function: Any, host: ModuleType) -> None:
+    if hasattr(host, interface):  # an old release has none
+        getattr(host, interface).register(NAME, function)
 
 
 def _implementation() -> Any:

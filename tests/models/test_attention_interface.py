@@ -122,12 +122,21 @@ def test_it_compiles_whole(attention, compile_model):
     assert_same(compile_model(primcache.optimize(model))(**batch).logits, expected)
 
 
-def test_the_name_is_known_when_primcache_is_imported_first():
-    """The other order is that of every other test here."""
-    program = """
-import sys, primcache
-assert not {"torch", "transformers"} & sys.modules.keys()
-import torch, transformers
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import primcache; assert not {'torch', 'transformers'} & sys.modules.keys()",
+        pytest.param("import transformers.modeling_utils, primcache", marks=pytest.mark.long),
+        pytest.param("import transformers.masking_utils, primcache", marks=pytest.mark.long),
+    ],
+)
+def test_the_name_is_known_whatever_is_imported_first(imports):
+    program = f"""
+import sys
+{imports}
+import torch, transformers.modeling_utils
+assert "primcache" in transformers.AttentionInterface()
+assert "primcache" in transformers.AttentionMaskInterface()
 config = transformers.BertConfig(vocab_size=9, hidden_size=24, num_hidden_layers=1)
 model = transformers.AutoModel.from_config(config, attn_implementation="primcache").eval()
 assert "primcache.ops" not in sys.modules

@@ -1,14 +1,18 @@
 """Each finding on real calls goes once its advice is followed, and building never goes unsaid."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.verbose_logs import call, conv, kinds, onednn_log, only, read_log
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import primcache
 from primcache import report
+from primcache.core import binding
 
 LENGTHS = range(8, 48)
 """More than the plans that are kept beside the LRU."""
@@ -126,6 +130,31 @@ def test_following_the_advice_ends_a_fallback(reason, spoil, cure):
     assert kinds(cured) == []
 
 
+def test_a_smaller_call_ends_the_fallback_for_its_size(monkeypatch):
+    monkeypatch.setattr(binding, "MOST_BYTES", 64)
+    values = torch.ones(32)
+    assert only(figures_of(primcache.relu, values), "fallback")["reason"] == "too-large"
+    assert kinds(figures_of(lambda: [primcache.relu(part) for part in values.split(16)])) == []
+
+
+def test_calling_torch_ends_the_fallback_for_an_unimplemented_case():
+    def divide(module):
+        module.div(torch.ones(3), 2, rounding_mode="floor")
+
+    assert only(figures_of(divide, primcache), "fallback")["reason"] == "unimplemented"
+    assert kinds(figures_of(divide, torch)) == []
+
+
+def test_the_backend_ends_the_fallback_for_a_tracer():
+    def serve(input):
+        return primcache.relu(input)
+
+    traced = figures_of(make_fx(serve), torch.ones(3))
+    assert only(traced, "fallback")["reason"] == "tracing"
+    compiled = figures_of(torch.compile(serve, backend="primcache"), torch.ones(3))
+    assert (kinds(compiled), compiled["primcache"]["misses"]) == ([], 1)
+
+
 def test_inference_mode_ends_the_fallback_for_a_gradient():
     values = torch.ones(3)
     with torch.autograd.forward_ad.dual_level():
@@ -144,6 +173,36 @@ def test_fixed_arguments_end_a_changing_key():
     primcache.configure(route="onednn")
     assert only(figures_of(serve, [n / 32 for n in range(1, 20)]), "changing-key")
     assert kinds(figures_of(serve, [0.75] * 20)) == []
+
+
+def in_layouts(is_followed):
+    for order in list(itertools.permutations(range(4)))[:20]:
+        input = torch.zeros([(2, 3, 4, 5)[dim] for dim in order]).movedim((0, 1, 2, 3), order)
+        primcache.softmax(input.contiguous() if is_followed else input)
+
+
+def in_dtypes(is_followed):
+    for dtypes in itertools.product((torch.float32, torch.bfloat16, torch.float16), repeat=2):
+        for dtype in (torch.float32, None):
+            operands = [torch.zeros(8, dtype=each) for each in dtypes]
+            input, mask = (each.float() if is_followed else each for each in operands)
+            primcache.softmax(input, dtype=dtype, mask=mask)
+
+
+def on_thread_counts(is_followed):
+    for count in range(1, 12):
+        torch.set_num_threads(1 if is_followed else count)
+        primcache.softmax(torch.zeros(8))
+
+
+@pytest.mark.parametrize(
+    ("reason", "serve"),
+    [("layout", in_layouts), ("dtype", in_dtypes), ("threads", on_thread_counts)],
+)
+def test_one_form_of_call_ends_a_changing_key(reason, serve):
+    assert only(figures_of(serve, False), "changing-key")["reason"] == reason
+    primcache.clear()
+    assert kinds(figures_of(serve, True)) == []
 
 
 def test_a_start_up_pass_ends_a_costly_warm_up():

@@ -46,6 +46,26 @@ def test_torch_stops_thrashing_at_the_advised_capacity(tmp_path):
     assert again["onednn"]["repeated_misses"] == 0
 
 
+def test_following_the_advice_ends_reorders(tmp_path):
+    serve = """
+with torch.no_grad():
+    for _ in range(40):
+        layer(image)
+"""
+    before = """
+import torch
+layer, image = torch.nn.Conv2d(32, 16, 3), torch.ones(2, 32, 32, 32)
+"""
+    advised = """
+import primcache
+layer = primcache.optimize(layer.to(memory_format=torch.channels_last))
+image = image.to(memory_format=torch.channels_last)
+"""
+    expected = {"weight-reorders", "reorders"}
+    assert set(kinds(run(tmp_path, before + serve))) >= expected
+    assert not set(kinds(run(tmp_path, before + advised + serve))) & expected
+
+
 def test_forked_torch_workers_do_not_thrash(tmp_path):
     code = """
 import multiprocessing

@@ -1,5 +1,7 @@
 """The backend runs a decoder's layers in one native call, and leaves near misses alone."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -215,6 +217,17 @@ def test_glue_joins_a_run_and_keeps_torchs_bits(compile_model, crossings, glue, 
     assert crossings == [3] * 3
 
 
+def test_threads_that_each_bring_new_lengths_get_their_own_runs(compile_model, crossings):
+    model = Three(lambda first, second, _, x, old: second(torch.cat((old, first(x)), 1)))
+    serve = torch.no_grad()(compile_model(model))
+    inputs = [(torch.randn(3, 2, 20), torch.randn(3, length, 20)) for length in range(4, 60)]
+    serve(*inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        for actual, each in zip(pool.map(lambda it: serve(*it), inputs), inputs, strict=True):
+            assert_same(actual, model(*each))
+    assert crossings == [3] * (1 + len(inputs))
+
+
 def update(first, second, _, x, cache, index):
     before = cache * 2.0
     cache.index_copy_(1, index, first(x))
@@ -300,6 +313,8 @@ def test_a_token_takes_one_run_and_builds_nothing(crossings, family, cache, call
     assert crossings[1:] == [families.LAYERS * calls + 1] * 5
     assert not any(event.outcome == "fallback" for event in recording.events)
     assert not any(event.create_ms for event in recording.events[-4 * crossings[-1] :])
+    with primcache.override(strict=True):
+        assert_generates(model, batch, expected, **options)
 
 
 def test_a_new_token_makes_again_only_the_calls_that_change(monkeypatch):
@@ -311,8 +326,6 @@ def test_a_new_token_makes_again_only_the_calls_that_change(monkeypatch):
     assert_generates(model, batch, expected)
     whole = 2 * (families.LAYERS * 12 + 1)
     assert made[whole:] == ["cat", "cat", "attention"] * families.LAYERS * 4
-    with primcache.override(strict=True):
-        assert_generates(model, batch, expected)
 
 
 @pytest.mark.parametrize(

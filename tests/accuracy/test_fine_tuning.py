@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 from support.model_families import VOCABULARY, bert_classifier
-from support.outcomes import onednn_runs
 
 import primcache
 
@@ -52,8 +51,5 @@ def test_fifty_steps_on_unpadded_batches_track_eagers_loss(autocast, rtol):
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=0)
     assert actual[STEPS - 10 : STEPS].mean() < actual[:10].mean() / 4
     products = STEPS * sum(isinstance(each, torch.nn.Linear) for each in eager.modules())
-    if onednn_runs(autocast or torch.float32):
-        assert not spent.fallbacks
-        assert spent.calls > 2 * products
-    else:
-        assert spent.fallbacks["dtype"] >= products
+    assert not spent.fallbacks
+    assert spent.calls > 2 * products

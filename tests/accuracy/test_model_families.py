@@ -4,7 +4,6 @@ import pytest
 import torch
 from support import model_families
 from support.faults import broken_rules, scaled, with_gradient, with_output
-from support.outcomes import onednn_runs
 from torch import nn
 
 import primcache
@@ -42,11 +41,8 @@ def test_optimize_passes(case, training, autocast):
     result = accuracy.check(*case, training=training, autocast=autocast, tolerances=TOLERANCES)
     assert_passes(result)
     products = len(product_names(case[0]))
-    if onednn_runs(autocast or torch.float32):
-        assert result.onednn_calls >= products
-        assert set(result.fallbacks) <= {"slower"}  # without AVX-512, tanh-gelu is routed to torch
-    else:
-        assert result.fallbacks["dtype"] >= products
+    assert result.onednn_calls >= products
+    assert not result.fallbacks
 
     # The pass means something only where the error allowed is well below the values themselves.
     shares = {

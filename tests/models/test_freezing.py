@@ -194,6 +194,7 @@ def test_a_stored_model_of_format_2_opens():
     for model, expected, precision in zip(models, results, ("int8", "bfloat16"), strict=True):
         assert primcache.explain(model).layers[0].precision == precision
         assert_same(model(input), expected)
+    assert "skips padding" in primcache.explain(models[1]).layers[0].reason
 
 
 @every_precision

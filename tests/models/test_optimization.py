@@ -114,8 +114,8 @@ def test_a_stored_model_of_format_1_opens():
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="format 1 to 3, got format 4"):
-        modules._unpickle(4, nn.Linear)
+    with pytest.raises(ValueError, match="format 1 or 2, got format 3"):
+        modules._unpickle(3, nn.Linear)
 
 
 def test_tied_weights_and_save_pretrained(tmp_path):

@@ -11,7 +11,8 @@ from primcache.accuracy import _logits
 from primcache.accuracy._copies import Subject
 from primcache.accuracy._result import LayerCost
 from primcache.accuracy._run import Conditions, run
-from primcache.models.optimization import optimize, restore
+from primcache.models import modules
+from primcache.models.optimization import restore
 from primcache.pytorch.packing import Precision
 
 _MOST_NAMED = 5
@@ -28,14 +29,11 @@ def costliest_layers(
         return run(Subject(model, inputs), conditions).results
 
     plain, errors = outputs(), {}
-    for name, module in model.named_modules():
-        weight = getattr(module, "weight", None)
-        if not isinstance(weight, Tensor) or weight.dim() < 2 or any(module.children()):
-            continue
-        original = type(module)
-        if type(optimize(module, precision=precision)) is not original:
+    for name, module, parent in modules.walk(model):
+        if modules.storage_of(module) and not modules.obstacle(module, parent):
+            modules.take(module, precision)
             errors[name] = _error(outputs(), plain)
-        restore(module)
+            restore(module)
     total = sum(errors.values())
     ranked = sorted(errors, key=errors.__getitem__, reverse=True)[:_MOST_NAMED]
     return tuple(LayerCost(name, errors[name] / total) for name in ranked if errors[name] > 0)

@@ -25,8 +25,8 @@ from primcache.pytorch.compat import count_dispatch_modes, is_jit_tracing
 from primcache.pytorch.fallback import needs_gradient
 from primcache.pytorch.packing import Precision
 
-_FORMAT_VERSIONS = (1, 2, 3)
-"""The second also has a precision, and says whether the module is frozen. The third adds a role."""
+_FORMAT_VERSIONS = (1, 2)
+"""The second also has a precision and a role, and says whether the module is frozen."""
 _ATTENTION = "transformers' attention"
 
 
@@ -40,12 +40,8 @@ class Optimized:
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = self.__getstate__()  # type: ignore[attr-defined, unused-ignore]
-        original, options = (
-            self._primcache_original,
-            (self._primcache_precision, self._primcache_is_frozen),
-        )
-        if self._primcache_role:
-            return _unpickle, (3, original, *options, self._primcache_role), state
+        original = self._primcache_original
+        options = self._primcache_precision, self._primcache_is_frozen, self._primcache_role
         return _unpickle, (2, original, *options) if any(options) else (1, original), state
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -243,7 +239,7 @@ def _unpickle(
     """Stored pickles name this function: it must keep its name, module and arguments."""
     if version not in _FORMAT_VERSIONS:
         raise ValueError(
-            f"expected an optimised module of format 1 to 3, got format {version}: "
+            f"expected an optimised module of format 1 or 2, got format {version}: "
             "upgrade primcache to read it"
         )
     # The class may have changed since, or have been taken by a release that went by its name.

@@ -65,6 +65,17 @@ def test_torch_load_opens_packed_weights_and_optimised_models(imports, tmp_path)
     """)
 
 
+def test_loading_a_frozen_model_may_be_the_first_use():
+    stored = Path(__file__).with_name("data") / "optimized_model_format_2.pt"
+    run_python(f"""
+        import torch
+
+        (frozen, _), input, (expected, _) = torch.load({str(stored)!r}, weights_only=False)
+        with torch.no_grad():
+            torch.testing.assert_close(frozen(input), expected)
+    """)
+
+
 @ORDERS
 def test_torch_export_load_opens_a_stored_program(imports):
     run_python(f"""

@@ -284,6 +284,7 @@ using namespace primcache;
 
 pc_status pc_kernel_choose(const pc_primitive *primitive, pc_kernel **chosen) {
     return entry_point([&] {
+        if (!dnnl.memory_desc_equal) throw Failure(PC_FAILED, "expected a loaded oneDNN, got none");
         // Newer oneDNNs try out some code when they choose.
         with_working_assembler([&] { *chosen = choose(*primitive).release(); });
         return PC_OK;

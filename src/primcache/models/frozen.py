@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from primcache.core import settings
+from primcache.core import library, settings
 from primcache.core.binding import Binding, Signature
 from primcache.core.dtypes import FLOAT32, INT8
 from primcache.core.formats import WeightFormat
@@ -201,14 +201,17 @@ class FrozenWeight(Tensor):
         return _unpickle, (_FORMAT_VERSION, *contents.stored())
 
 
-def _unpickle(version: int, *stored: Any) -> FrozenWeight:
+def _unpickle(version: int, values: Tensor, *options: Any) -> Tensor:
     """Stored pickles name this function: it must keep its name, module and arguments."""
     if version != _FORMAT_VERSION:
         raise ValueError(
             f"expected a frozen weight of format {_FORMAT_VERSION}, got format {version}: "
             "upgrade primcache to read it"
         )
-    return FrozenWeight.of(Contents(*stored))
+    # This may be the first use of primcache. Only an int8 matrix needs no oneDNN.
+    if library.loaded() is None and options[0] != "int8":
+        return values
+    return FrozenWeight.of(Contents(values, *options))
 
 
 def _thaw(handle: Tensor, strides: list[int]) -> Tensor:

@@ -27,7 +27,7 @@ def test_an_unknown_option_warns():
         assert_compiles(options={"max_autotune": True})
 
 
-def test_the_memory_format_follows_torchs_mkldnn_flag(accelerate, monkeypatch):
+def test_the_memory_format_follows_torchs_mkldnn_flag(accelerate):
     def make():
         torch.manual_seed(0)
         return nn.Sequential(nn.Conv3d(4, 8, 3), nn.Conv3d(8, 8, 3))
@@ -35,8 +35,8 @@ def test_the_memory_format_follows_torchs_mkldnn_flag(accelerate, monkeypatch):
     eager, fast, formats = make(), accelerate(make()), set()
     input = torch.randn(2, 4, 7, 7, 7).to(memory_format=torch.channels_last_3d)
     for is_enabled in (True, False, True):
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_enabled)
-        with torch.no_grad(), in_onednn(2):
+        flags = torch.backends.mkldnn.flags(is_enabled, allow_tf32=None, fp32_precision=None)
+        with flags, torch.no_grad(), in_onednn(2):
             actual, expected = fast(input), eager(input)
         assert_same(actual, expected)
         assert actual.stride() == expected.stride()

@@ -21,7 +21,7 @@ INVALID = [
     Call("softmax", (X,), {"dim": 1, "dtype": "float32"}),
     Call("softmax", (X[0, 0],), {"dim": 1}),
     Call("softmax", (X[:0],), {"dim": 2}),
-    *(Call("exp", (operand,), {}) for operand in (None, 1.0, [1.0], X.numpy())),
+    *(Call("exp", (operand,), {}) for operand in (None, 1.0, [1.0], X.numpy().data)),
     Call("relu", (X > 0,), {}),
     Call("mish", (X.long(),), {}),
     Call("gelu", (X,), {"approximate": "erf"}),

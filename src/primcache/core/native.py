@@ -66,11 +66,15 @@ def onednn_capacity() -> int:
 
 def set_onednn_capacity(capacity: int) -> None:
     with building:
+        Kernel.cache_changes += 1
         _check(lib.pc_set_onednn_capacity(capacity))
 
 
 class Kernel:
     """oneDNN's choice of implementation for a primitive. Get one from `choose`."""
+
+    cache_changes = 0
+    """Counts what may have evicted something from oneDNN's own cache."""
 
     def __init__(self, primitive: Primitive) -> None:
         layout = choose(primitive.layout_of) if primitive.layout_of else None
@@ -79,6 +83,7 @@ class Kernel:
         self.handle = ffi.gc(chosen[0], lib.pc_kernel_free)
         self.name: str = ffi.string(lib.pc_kernel_name(self.handle)).decode()
         self.is_compiled = False
+        self.chosen_after = Kernel.cache_changes
 
     @property
     def weights_bytes(self) -> int:
@@ -140,6 +145,11 @@ def _compiled(primitive: Primitive) -> Kernel:
         kernel = choose(primitive)
         if not kernel.is_compiled:
             _uncompiled.pop(primitive, None)
+            # A choice may come from oneDNN's cache, and point into freed memory. That is safe to
+            # compile only as a hit: after an eviction, the code can lack its activation.
+            if kernel.chosen_after != Kernel.cache_changes:
+                kernel = Kernel(primitive)
+            Kernel.cache_changes += 1
             try:
                 _check(lib.pc_kernel_compile(kernel.handle))
             except Unsupported as refusal:

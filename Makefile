@@ -6,7 +6,7 @@ PIP_FLAGS ?=
 PYTEST_FLAGS ?=
 MICROMAMBA ?= micromamba
 CONDA_ONEDNN ?= build/onednn-3.13
-TORCH ?= 2.10.0 2.14.1
+TORCH ?= 2.14.1
 LONG ?=
 
 BIN := $(VENV)/bin

@@ -13,7 +13,7 @@ def draw(results: dict[str, list[Result]], caption: str, path: Path) -> None:
     plt.switch_backend("svg")
     plt.rcParams.update({"svg.hashsalt": "primcache", "font.size": 9})
     figure, panels = plt.subplots(
-        1, len(results), figsize=(11, 4), sharex=True, sharey=True, layout="constrained"
+        1, len(results), figsize=(15, 3.6), sharex=True, layout="constrained"
     )
     for panel, (workload, rows) in zip(panels, results.items(), strict=True):
         colours = [_OURS if "primcache" in row.engine else _PEERS for row in rows]
@@ -24,6 +24,6 @@ def draw(results: dict[str, list[Result]], caption: str, path: Path) -> None:
         panel.set_title(workload)
         panel.margins(x=0.15)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
+        panel.invert_yaxis()
     figure.supxlabel(f"Throughput over float32 eager. {caption}", fontsize=8)
     figure.savefig(path, metadata={"Date": None})

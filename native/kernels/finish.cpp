@@ -38,6 +38,15 @@ Finish::Finish(const pc_finish &spec, int64_t columns) : spec_(spec), columns_(c
     if (!name.empty()) activate_ = with_function(name, spec.parameters, over_tiles, over_tiles);
 }
 
+void Finish::prefetch(const Frame &frame, const Patch &patch) const {
+    const int64_t size = bytes_of(spec_.dtype);
+    for (const pc_place place : {spec_.residual, spec_.result})
+        if (const char *const whole = frame.at(place))
+            for (int64_t row = patch.row; row < patch.row + patch.extent.rows; ++row)
+                for (int64_t at = 0; at < patch.extent.columns * size; at += 64)
+                    __builtin_prefetch(whole + (row * columns_ + patch.column) * size + at);
+}
+
 void Finish::operator()(const Frame &frame, const Patch &patch) const {
     const auto tile = [&](pc_place place, int64_t row) {
         const Tile whole = dense_rows(frame.at(place), spec_.dtype, columns_);

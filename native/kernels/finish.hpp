@@ -25,6 +25,9 @@ class Finish {
     // Writes the patch's part of the result, and spoils its sums.
     void operator()(const Frame &frame, const Patch &patch) const;
 
+    // Starts to fetch the memory that finishing the patch will touch.
+    void prefetch(const Frame &frame, const Patch &patch) const;
+
   private:
     using Activation = std::function<void(const Tile &from, const Tile &to, Extent)>;
 

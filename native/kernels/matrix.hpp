@@ -1,7 +1,8 @@
 // Where the parts of a packed matrix stand. This is the same for every instruction set.
 //
 // A panel holds 16 columns as a run of 64-byte lines, and a line holds their weights for the next
-// few inputs: four in int8, and two in 16 bits. Whatever fills no line or panel is padded with 0.
+// few inputs: four in int8, two in 16 bits and one in float32. Whatever fills no line or panel is
+// padded with 0.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +30,9 @@ struct Matrix : pc_matrix {
 
     bool is_int8() const { return dtype == PC_INT8; }
     int64_t panels() const { return pieces(columns, panel_columns); }
-    int64_t lines() const { return is_int8() ? rotated_size(inner) / 4 : pieces(inner, 2); }
+    int64_t lines() const {
+        return is_int8() ? rotated_size(inner) / 4 : dtype == PC_FLOAT32 ? inner : pieces(inner, 2);
+    }
     int64_t panel_bytes() const { return lines() * line_bytes; }
     int64_t spans() const { return std::max<int64_t>(1, pieces(inner, int8_span)); }
 
@@ -48,19 +51,20 @@ struct Matrix : pc_matrix {
     int64_t bytes() const { return tail() + (is_int8() ? (2 + spans()) * array_bytes() : 0); }
 
     void check() const {
-        if (!is_int8() && dtype != PC_BFLOAT16 && dtype != PC_FLOAT16)
-            throw Failure(PC_FAILED, "expected a matrix of bfloat16, float16 or int8");
+        if (!is_int8() && dtype != PC_FLOAT32 && dtype != PC_BFLOAT16 && dtype != PC_FLOAT16)
+            throw Failure(PC_FAILED, "expected a matrix of a floating type or int8");
         if (is_plain && !is_int8())
-            throw Failure(PC_FAILED, "expected a plain matrix to be int8, got 16 bits");
+            throw Failure(PC_FAILED, "expected a plain matrix to be int8, got a floating type");
     }
 
   private:
     int64_t array_bytes() const { return 4 * panels() * panel_columns; }
 };
 
-// The offset in a 16-bit panel of a column's weight for an input. The two bfloat16 of a column
+// The offset in a floating panel of a column's weight for an input. The two bfloat16 of a column
 // share 32 bits, since a shift or a mask then widens either. float16 is widened from adjacent ones.
 constexpr int64_t offset_in_panel(pc_dtype dtype, int64_t column, int64_t input) {
+    if (dtype == PC_FLOAT32) return input * line_bytes + 4 * column;
     return input / 2 * line_bytes + (dtype == PC_BFLOAT16
                                          ? 4 * column + input % 2 * 2
                                          : 2 * column + input % 2 * line_bytes / 2);

@@ -37,9 +37,7 @@ class Pack final : public Step {
                          spec_.layout.dtype};
         int8_t *const steady = reinterpret_cast<int8_t *>(frame.workspace + all_spare_bytes());
         if (matrix_.is_int8() && !spec_.unpacks) find_steady_inputs(plain, steady);
-        const auto move = matrix_.is_int8() ? spec_.unpacks ? &Pack::unpack_int8 : &Pack::pack_int8
-                          : spec_.unpacks   ? &Pack::unpack_16_bits
-                                            : &Pack::pack_16_bits;
+        const auto move = spec_.unpacks ? unpacker() : packer();
         for_each_share(matrix_.panels(), threads_, [&](int64_t begin, int64_t end, int thread) {
             const Tile floats =
                 dense_rows(frame.workspace + thread * spare_bytes(), PC_FLOAT32, length_);
@@ -67,6 +65,18 @@ class Pack final : public Step {
         const int8_t *steady;
     };
 
+    using Move = void (Pack::*)(const Panel &) const;
+
+    Move packer() const {
+        if (matrix_.dtype == PC_FLOAT32) return &Pack::pack_float32;
+        return matrix_.is_int8() ? &Pack::pack_int8 : &Pack::pack_16_bits;
+    }
+
+    Move unpacker() const {
+        if (matrix_.dtype == PC_FLOAT32) return &Pack::unpack_float32;
+        return matrix_.is_int8() ? &Pack::unpack_int8 : &Pack::unpack_16_bits;
+    }
+
     int64_t spare_bytes() const { return panel_columns * 4 * length_; }
     int64_t all_spare_bytes() const {
         return std::min<int64_t>(threads_, matrix_.panels()) * spare_bytes();
@@ -77,6 +87,19 @@ class Pack final : public Step {
             const Extent extent{matrix_.columns, std::min(rotation_size, matrix_.inner - first)};
             *steady++ = int8_t(steady_input(plain.corner(0, first), extent));
         }
+    }
+
+    void pack_float32(const Panel &panel) const {
+        const Tile &plain = panel.plain;
+        const auto [columns, inner] = panel.extent;
+        if (columns < panel_columns) std::fill_n(panel.values, matrix_.panel_bytes(), 0);
+        gather({plain.data, plain.stride, plain.pitch, plain.dtype},
+               {panel.values, line_bytes, 4, PC_FLOAT32}, {inner, columns});
+    }
+
+    void unpack_float32(const Panel &panel) const {
+        gather({panel.values, 4, line_bytes, PC_FLOAT32}, panel.floats, panel.extent);
+        scatter(panel.floats, panel.plain, panel.extent);
     }
 
     // The 16-bit elements of a panel on the plain side. If the dtype is the same they are moved as

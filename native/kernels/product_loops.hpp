@@ -10,22 +10,24 @@ constexpr int group_panels = 4;
 constexpr int64_t group_columns = group_panels * panel_columns;
 constexpr int panel_vectors = panel_columns / lanes;
 
+// One span of a strip's lines.
 struct Strip {
     const char *inputs; // float32 or uint8, padded with the panels
     int64_t pitch;
     const char *weights;
+    int64_t panel_bytes;
     int64_t lines;
     int panels;
-    float *sums; // rows of group_columns
+    float *sums;  // rows of group_columns
+    bool is_sequel; // to an earlier span, whose sums it adds to
 
-    // Weights that are needed later, and the bytes of them to fetch for each line that is read.
+    // Weights that are needed later, and the bytes of each panel to fetch for a line that is read.
     const char *ahead;
     int64_t pace;
 
     // For int8 only.
     const char *scales;
     const char *totals;
-    int64_t totals_pitch; // from one span to the next
 };
 
 // How a matrix's dtype is multiplied. A line has weights for `parts` times 4 bytes of each row. The
@@ -33,17 +35,21 @@ struct Strip {
 template <pc_dtype dtype> struct Arithmetic {
     using Sum = Vector;
     static constexpr int most_rows = lanes == 4 ? 2 : 6;
-    static constexpr int parts = 2;
-    // One long chain of additions would have several times eager's rounding error.
-    static constexpr int64_t span = 256;
+    static constexpr int parts = dtype == PC_FLOAT32 ? 1 : 2;
 
-    static Sum start(const Strip &, int64_t, int, int) { return Sum{}; }
+    // One long chain of additions would have several times eager's rounding error, and a group's
+    // weights for it would not stay in the second-level cache.
+    static int64_t span(int64_t lines) { return pieces(lines, pieces(lines, 384 / parts)); }
+
+    static Sum start(const Strip &, int, int) { return Sum{}; }
     static Vector input(const char *from) { return splat(load<float>(from)); }
     static Vector weights(const char *line, int part, int vector) {
-        if constexpr (dtype == PC_FLOAT16)
-            return load_float16(line + offset_in_panel(dtype, vector * lanes, part));
-        const Pair pair = read_pair<dtype>(line + offset_in_panel(dtype, vector * lanes, 0));
-        return part == 0 ? pair.first : pair.second;
+        if constexpr (dtype == PC_BFLOAT16) {
+            const Pair pair = read_pair<dtype>(line + offset_in_panel(dtype, vector * lanes, 0));
+            return part == 0 ? pair.first : pair.second;
+        }
+        const char *const from = line + offset_in_panel(dtype, vector * lanes, part);
+        return dtype == PC_FLOAT16 ? load_float16(from) : load(from);
     }
     static Sum add(Sum sum, Vector input, Vector weights) {
         sum = fused(input, weights, sum);
@@ -59,12 +65,13 @@ template <> struct Arithmetic<PC_INT8> {
     using Sum = Bits;
     static constexpr int most_rows = lanes == 4 ? 2 : 4;
     static constexpr int parts = 1;
-    static constexpr int64_t span = int8_span / 4;
+
+    static int64_t span(int64_t) { return int8_span / 4; }
 
     // Takes off what the row's zero will add.
-    static Sum start(const Strip &strip, int64_t span, int row, int column) {
+    static Sum start(const Strip &strip, int row, int column) {
         const uint32_t zero = load<Scale>(strip.scales + row * sizeof(Scale)).zero;
-        return -zero * load<Bits>(strip.totals + span * strip.totals_pitch + 4 * column);
+        return -zero * load<Bits>(strip.totals + 4 * column);
     }
     static Bits input(const char *from) { return Bits{} + load<uint32_t>(from); }
     static Bits weights(const char *line, int, int vector) {
@@ -100,47 +107,45 @@ template <typename Math, int rows, int panels>
     const int64_t lines = strip.lines, pitch = strip.pitch, pace = strip.pace;
     const auto panel = [&](int index) { return std::min(first + index, strip.panels - 1); };
     const char *weights[panels];
-    unrolled<panels>([&](int p) { weights[p] = strip.weights + panel(p) * lines * line_bytes; });
+    unrolled<panels>([&](int p) { weights[p] = strip.weights + panel(p) * strip.panel_bytes; });
     const char *const inputs = strip.inputs;
-    const char *ahead = strip.ahead + first * lines * pace;
+    int64_t ahead = strip.ahead - strip.weights;
 
-    int64_t line = 0;
-    for (int64_t span = 0; span == 0 || line < lines; ++span) {
-        typename Math::Sum sums[rows][vectors];
-        unrolled<rows * vectors>([&](int i) {
-            const int row = i / vectors, v = i % vectors;
-            const int column = panel(v / panel_vectors) * panel_columns + v % panel_vectors * lanes;
-            sums[row][v] = Math::start(strip, span, row, column);
-        });
-        for (const int64_t end = std::min(lines, line + Math::span); line < end; ++line) {
-            unrolled<panels>([&](int) {
-                __builtin_prefetch(ahead, 0, 2);
-                ahead += pace;
-            });
-            unrolled<Math::parts * panels>([&](int i) {
-                const int part = i / panels, p = i % panels;
-                // Unless the address is hidden, GCC keeps a line in registers that the sums need.
-                const char *from = weights[p] + line * line_bytes;
-                if (part > 0) asm("" : "+r"(from));
-                typename Math::Sum loaded[panel_vectors];
-                unrolled<panel_vectors>([&](int v) { loaded[v] = Math::weights(from, part, v); });
-                unrolled<rows>([&](int row) {
-                    const auto input =
-                        Math::input(inputs + row * pitch + 4 * (line * Math::parts + part));
-                    unrolled<panel_vectors>([&](int v) {
-                        auto &sum = sums[row][p * panel_vectors + v];
-                        sum = Math::add(sum, input, loaded[v]);
-                    });
+    typename Math::Sum sums[rows][vectors];
+    unrolled<rows * vectors>([&](int i) {
+        const int row = i / vectors, v = i % vectors;
+        const int column = panel(v / panel_vectors) * panel_columns + v % panel_vectors * lanes;
+        sums[row][v] = Math::start(strip, row, column);
+    });
+#pragma GCC unroll 2
+    for (int64_t line = 0; line < lines; ++line, ahead += pace) {
+        // Not in a lambda, whose calls GCC would drop for having no effect.
+#pragma GCC unroll 4
+        for (int p = 0; p < panels; ++p) __builtin_prefetch(weights[p] + ahead, 0, 2);
+        unrolled<Math::parts * panels>([&](int i) {
+            const int part = i / panels, p = i % panels;
+            // Unless the address is hidden, GCC keeps a line in registers that the sums need.
+            const char *from = weights[p] + line * line_bytes;
+            if (part > 0) asm("" : "+r"(from));
+            typename Math::Sum loaded[panel_vectors];
+            unrolled<panel_vectors>([&](int v) { loaded[v] = Math::weights(from, part, v); });
+            unrolled<rows>([&](int row) {
+                const auto input =
+                    Math::input(inputs + row * pitch + 4 * (line * Math::parts + part));
+                unrolled<panel_vectors>([&](int v) {
+                    auto &sum = sums[row][p * panel_vectors + v];
+                    sum = Math::add(sum, input, loaded[v]);
                 });
             });
-        }
-        float *const corner = strip.sums + first * panel_columns;
-        unrolled<rows * vectors>([&](int i) {
-            float *const to = corner + i / vectors * group_columns + i % vectors * lanes;
-            const Vector sum = Math::value(sums[i / vectors][i % vectors]);
-            store(to, span == 0 ? sum : load(to) + sum);
         });
     }
+    float *const corner = strip.sums + first * panel_columns;
+    const bool is_sequel = strip.is_sequel;
+    unrolled<rows * vectors>([&](int i) {
+        float *const to = corner + i / vectors * group_columns + i % vectors * lanes;
+        const Vector sum = Math::value(sums[i / vectors][i % vectors]);
+        store(to, is_sequel ? load(to) + sum : sum);
+    });
 }
 
 // Sets the sums of a strip of `count` rows, from 1 to Math::most_rows.

@@ -289,7 +289,7 @@ typedef struct {
 } pc_winograd;
 pc_status pc_add_winograd(pc_plan *plan, const pc_winograd *step);
 
-/* Products at a lower precision ------------------------------------------------------------- */
+/* Products of our own ----------------------------------------------------------------------- */
 
 /* Rounds or widens `count` elements between float32 and a 16-bit type. */
 typedef struct {
@@ -309,7 +309,7 @@ pc_status pc_add_convert(pc_plan *plan, const pc_convert *step);
  * int8 values are rotated, and come with what each column needs to be scaled back. They stand
  * first, and that tail after them, from pc_matrix_tail on. */
 typedef struct {
-    pc_dtype dtype; /* bfloat16, float16 or int8 */
+    pc_dtype dtype; /* a floating type or int8 */
     int64_t columns;
     int64_t inner;
     /* int8 only: the values are dense columns by pc_rotated_size(inner), for oneDNN's product. */
@@ -344,6 +344,17 @@ typedef struct {
     float parameters[2];
 } pc_finish;
 
+/* The windows of a convolution over dense, channels-last images. Pairs are height, then width. */
+typedef struct {
+    int64_t channels; /* 0 if there are no windows */
+    int64_t source[2];
+    int64_t result[2];
+    int64_t window[2];
+    int64_t strides[2];
+    int64_t dilations[2];
+    int64_t pad_before[2];
+} pc_windows;
+
 /* Dense rows of `finish.dtype` times a packed matrix, which must not be plain. A row's bits depend
  * neither on the other rows nor on the thread count. */
 typedef struct {
@@ -354,6 +365,7 @@ typedef struct {
     pc_place source;
     pc_place weights;
     pc_finish finish;
+    pc_windows windows; /* if there are any, each gives a row. For float32 only */
 } pc_product;
 pc_status pc_add_product(pc_plan *plan, const pc_product *step);
 

@@ -277,6 +277,16 @@ class Finish(NamedTuple):
     parameters: tuple[float, ...]
 
 
+class Windows(NamedTuple):
+    channels: int = 0
+    source: Dims = ()
+    result: Dims = ()
+    window: Dims = ()
+    strides: Dims = ()
+    dilations: Dims = ()
+    pad_before: Dims = ()
+
+
 class Product(NamedTuple):
     isa: int
     threads: int
@@ -285,6 +295,7 @@ class Product(NamedTuple):
     source: Place
     weights: Place
     finish: Finish
+    windows: Windows = Windows()
 
 
 class Quantize(NamedTuple):

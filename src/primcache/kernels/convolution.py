@@ -13,6 +13,7 @@ from primcache.core.operator import Packed, Solution, Stage
 from primcache.core.steps import RESULT, Copy, Grid, Onednn, Place, Primitive, Steps
 from primcache.kernels import processor, quirks
 from primcache.kernels.epilogue import Epilogue
+from primcache.kernels.pointwise import Function
 from primcache.kernels.row_product import RowProduct, WeightForm
 
 
@@ -98,6 +99,8 @@ class Convolution(NamedTuple):
     """Of every operand but the weight."""
     result: Meta
     threads: int
+    activation: Function
+    """The epilogue's, as our own kernels name it."""
 
     @property
     def family(self) -> object:

@@ -21,3 +21,11 @@ def isa(proven: Isa = "avx2") -> int:
     tests have been run on a real processor.
     """
     return min(ISAS.index(settings.process.max_isa or proven), native.PROCESSOR_ISA)
+
+
+def multiplies_models() -> bool:
+    """Whether a model's float32 products are ours to compute, and not oneDNN's.
+
+    Ours win where both have vectors of one width. Naming ``max_isa`` asks for them anywhere.
+    """
+    return settings.process.max_isa is not None or ISAS[native.PROCESSOR_ISA] == "avx2"

@@ -27,6 +27,7 @@ from primcache.kernels.convolution import Convolution, Filter
 from primcache.kernels.direct import AS_PRODUCT, DIRECT
 from primcache.kernels.planar import PLANAR
 from primcache.kernels.widening import widened
+from primcache.kernels.window_product import WINDOW_PRODUCT
 from primcache.kernels.winograd import WINOGRAD
 from primcache.ops import arguments, fusion
 from primcache.ops.arguments import integer, integers
@@ -34,7 +35,10 @@ from primcache.pytorch import compat
 from primcache.pytorch.packing import PackedWeight
 from primcache.pytorch.tensors import dtype_of, empty
 
-_CANDIDATES = WINOGRAD, PLANAR, AS_PRODUCT, DIRECT
+_CANDIDATES = (
+    widened(WINOGRAD, PLANAR, AS_PRODUCT, DIRECT),
+    *(WINOGRAD, PLANAR, WINDOW_PRODUCT, AS_PRODUCT, DIRECT),
+)
 
 
 def _each(rank: int, values: Sequence[int]) -> Dims:
@@ -150,6 +154,7 @@ def _problem(
         (input_stage, None, bias_stage, residual_stage),
         as_given(result),
         threads,
+        fusion.function_of(attributes[-1]),
     )
 
 
@@ -212,7 +217,7 @@ def _operator(rank: int) -> Operator:
         },
         reference=reference,
         problem=partial(_problem, rank),
-        candidates=(widened(*_CANDIDATES), *_CANDIDATES),
+        candidates=_CANDIDATES,
         gradient=Gradient(backward, reads=((0, 1),) * 3),
         reads_flags=True,
     )

@@ -21,7 +21,7 @@ from primcache.core.operator import (
     Stage,
     stage_unless_matching,
 )
-from primcache.kernels import narrow_product
+from primcache.kernels import packed_product
 from primcache.kernels.epilogue import Epilogue
 from primcache.kernels.products import ROWS, STACKS, Rows, Stacks, weight_form
 from primcache.kernels.row_product import RowProduct, WeightForm
@@ -236,7 +236,7 @@ LINEAR = Operator(
     attributes={"activation": "str?"},
     reference=_linear_reference,
     problem=_linear_problem,
-    candidates=(STREAM, *narrow_product.CANDIDATES, widened(ROWS), ROWS),
+    candidates=(*packed_product.CANDIDATES, STREAM, widened(ROWS), ROWS),
     gradient=Gradient(_linear_backward, reads=((1,), (0,))),
     casts_result=False,
 )

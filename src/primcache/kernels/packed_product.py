@@ -1,4 +1,4 @@
-"""Rows times a packed weight that is stored in int8 or in 16 bits.
+"""Rows times a packed weight that is stored in int8 or in 16 bits, or is a model's in float32.
 
 No method builds a kernel for a new row count, beyond oneDNN's fixed set of tiles.
 """
@@ -122,4 +122,9 @@ CANDIDATES = (
         ),
     ),
     Candidate("primcache:16-bit", _by_our_kernel, _is_ours_to_widen),
+    Candidate(
+        "primcache:product",
+        _by_our_kernel,
+        lambda it: it.of_model and it.stored == FLOAT32 and processor.multiplies_models(),
+    ),
 )

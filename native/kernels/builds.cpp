@@ -35,28 +35,10 @@ pc_isa pc_processor_isa(void) {
     return PC_PORTABLE;
 }
 
-pc_status pc_add_moments(pc_plan *plan, const pc_moments *step) { return add_build(plan, *step); }
-pc_status pc_add_pointwise(pc_plan *plan, const pc_pointwise *step) {
-    return add_build(plan, *step);
-}
-pc_status pc_add_softmax(pc_plan *plan, const pc_softmax *step) { return add_build(plan, *step); }
-pc_status pc_add_rotary(pc_plan *plan, const pc_rotary *step) { return add_build(plan, *step); }
-pc_status pc_add_stream(pc_plan *plan, const pc_stream *step) { return add_build(plan, *step); }
-pc_status pc_add_winograd(pc_plan *plan, const pc_winograd *step) { return add_build(plan, *step); }
-
-pc_status pc_add_convert(pc_plan *plan, const pc_convert *step) { return add_build(plan, *step); }
-pc_status pc_add_pack(pc_plan *plan, const pc_pack *step) { return add_build(plan, *step); }
-pc_status pc_add_product(pc_plan *plan, const pc_product *step) { return add_build(plan, *step); }
-pc_status pc_add_quantize(pc_plan *plan, const pc_quantize *step) { return add_build(plan, *step); }
-pc_status pc_add_rescale(pc_plan *plan, const pc_rescale *step) { return add_build(plan, *step); }
+#define PC_DEFINE(name)                                                                            \
+    pc_status pc_add_##name(pc_plan *plan, const pc_##name *step) { return add_build(plan, *step); }
+PC_FOR_EACH_KERNEL(PC_DEFINE)
 
 int64_t pc_matrix_bytes(const pc_matrix *matrix) { return Matrix(*matrix).bytes(); }
 int64_t pc_matrix_tail(const pc_matrix *matrix) { return Matrix(*matrix).tail(); }
 int64_t pc_rotated_size(int64_t inner) { return rotated_size(inner); }
-pc_status pc_add_attention(pc_plan *plan, const pc_attention *step) {
-    return add_build(plan, *step);
-}
-pc_status pc_add_group_norm(pc_plan *plan, const pc_group_norm *step) {
-    return add_build(plan, *step);
-}
-pc_status pc_add_rms_norm(pc_plan *plan, const pc_rms_norm *step) { return add_build(plan, *step); }

@@ -3,24 +3,15 @@
 
 #include "runtime/step.hpp"
 
-#define PC_DECLARE_KERNELS(isa)                                                                    \
-    namespace primcache::isa {                                                                     \
-    std::unique_ptr<Step> make_step(const pc_convert &);                                           \
-    std::unique_ptr<Step> make_step(const pc_moments &);                                           \
-    std::unique_ptr<Step> make_step(const pc_pack &);                                              \
-    std::unique_ptr<Step> make_step(const pc_attention &);                                         \
-    std::unique_ptr<Step> make_step(const pc_group_norm &);                                        \
-    std::unique_ptr<Step> make_step(const pc_rms_norm &);                                          \
-    std::unique_ptr<Step> make_step(const pc_pointwise &);                                         \
-    std::unique_ptr<Step> make_step(const pc_product &);                                           \
-    std::unique_ptr<Step> make_step(const pc_quantize &);                                          \
-    std::unique_ptr<Step> make_step(const pc_rescale &);                                           \
-    std::unique_ptr<Step> make_step(const pc_rotary &);                                            \
-    std::unique_ptr<Step> make_step(const pc_softmax &);                                           \
-    std::unique_ptr<Step> make_step(const pc_stream &);                                            \
-    std::unique_ptr<Step> make_step(const pc_winograd &);                                          \
-    }
+// A kernel NAME has the struct pc_NAME and the function pc_add_NAME in primcache.h.
+// clang-format off
+#define PC_FOR_EACH_KERNEL(each) \
+    each(attention) each(convert) each(group_norm) each(layer_norm) each(moments) each(pack) \
+    each(pointwise) each(product) each(quantize) each(rescale) each(rms_norm) each(rotary) \
+    each(softmax) each(stream) each(winograd)
 
-PC_DECLARE_KERNELS(portable)
-PC_DECLARE_KERNELS(avx2)
-PC_DECLARE_KERNELS(avx512)
+#define PC_DECLARE_STEP(name) std::unique_ptr<Step> make_step(const pc_##name &);
+namespace primcache::portable { PC_FOR_EACH_KERNEL(PC_DECLARE_STEP) }
+namespace primcache::avx2 { PC_FOR_EACH_KERNEL(PC_DECLARE_STEP) }
+namespace primcache::avx512 { PC_FOR_EACH_KERNEL(PC_DECLARE_STEP) }
+// clang-format on

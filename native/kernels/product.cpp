@@ -28,15 +28,16 @@ constexpr int64_t few_elements = 4096;
 // With fewer pieces for each, a thread would often wait long for another's last one.
 constexpr int64_t pieces_per_thread = 6;
 
-template <pc_dtype dtype> class Product final : public Step {
+// One call's division of the work.
+template <pc_dtype dtype> class Multiplication {
     using Math = Arithmetic<dtype>;
     static constexpr bool is_int8 = dtype == PC_INT8;
 
   public:
-    explicit Product(const pc_product &spec)
-        : spec_(spec), matrix_(spec.matrix), finish_(spec.finish, matrix_.columns),
+    Multiplication(const pc_product &spec, const Finish &finish, int64_t rows)
+        : spec_(spec), matrix_(spec.matrix), finish_(finish), rows_(rows),
           span_(Math::span(std::max<int64_t>(matrix_.lines(), 1))) {
-        const int64_t rows = spec.rows, inner = matrix_.inner;
+        const int64_t inner = matrix_.inner;
         const int64_t work = (rows + cost_of_fetching) * matrix_.columns * inner;
         threads_ = work < least_for_threads ? 1 : spec.threads;
         prepares_ = is_int8 || spec.finish.dtype != PC_FLOAT32 || inner % Math::parts != 0 ||
@@ -59,14 +60,14 @@ template <pc_dtype dtype> class Product final : public Step {
             prepares_ && threads_ > 1 && bands_ < 2 * threads_ && rows * inner > few_elements;
     }
 
-    int64_t workspace_bytes(const Nest *) const override {
-        const int64_t rows = prepares_together_ ? bytes_for(spec_.rows)
+    int64_t workspace_bytes() const {
+        const int64_t rows = prepares_together_ ? bytes_for(rows_)
                              : prepares_        ? threads_ * bytes_for(band_rows_)
                                                 : 0;
         return Pairs::bytes(threads_) + threads_ * own_bytes() + rows;
     }
 
-    void run(Frame &frame) const override {
+    void run(const Frame &frame) const {
         const Pairs pairs(frame.workspace, threads_);
         const auto work = [&](Worker &worker, int thread, int team) {
             pairs.for_each(bands_ * groups_, thread, team, [&](int64_t piece, int64_t next) {
@@ -82,7 +83,7 @@ template <pc_dtype dtype> class Product final : public Step {
             Worker worker = worker_for(frame, omp_get_thread_num());
             if (prepares_together_) {
 #pragma omp for schedule(static)
-                for (int64_t row = 0; row < spec_.rows; ++row) prepare(frame, worker, row);
+                for (int64_t row = 0; row < rows_; ++row) prepare(frame, worker, row);
             }
             work(worker, omp_get_thread_num(), omp_get_num_threads());
         }
@@ -110,9 +111,8 @@ template <pc_dtype dtype> class Product final : public Step {
         char *const first = frame.workspace + Pairs::bytes(threads_);
         char *const own = first + thread * own_bytes(), *rows = first + threads_ * own_bytes();
         float *const sums = reinterpret_cast<float *>(own), *const spare = sums + sums_bytes() / 4;
-        if (!prepares_) return {frame.at(spec_.source), nullptr, sums, spare, 0, spec_.rows};
-        if (prepares_together_)
-            return {rows, rows + spec_.rows * pitch_, sums, spare, 0, spec_.rows};
+        if (!prepares_) return {frame.at(spec_.source), nullptr, sums, spare, 0, rows_};
+        if (prepares_together_) return {rows, rows + rows_ * pitch_, sums, spare, 0, rows_};
         rows += thread * bytes_for(band_rows_);
         return {rows, rows + band_rows_ * pitch_, sums, spare, 0, 0};
     }
@@ -136,7 +136,7 @@ template <pc_dtype dtype> class Product final : public Step {
 
     void run_piece(const Frame &frame, Worker &worker, int64_t piece, int64_t next) const {
         const int64_t begin = piece / groups_ * band_rows_;
-        const int64_t end = std::min(spec_.rows, begin + band_rows_);
+        const int64_t end = std::min(rows_, begin + band_rows_);
         if (begin < worker.begin || end > worker.end) {
             worker.begin = begin;
             worker.end = end;
@@ -185,9 +185,10 @@ template <pc_dtype dtype> class Product final : public Step {
         }
     }
 
-    pc_product spec_;
+    const pc_product &spec_;
     Matrix matrix_;
-    Finish finish_;
+    const Finish &finish_;
+    int64_t rows_;
     int64_t span_;
     int64_t panels_; // in a group
     int64_t groups_;
@@ -197,6 +198,24 @@ template <pc_dtype dtype> class Product final : public Step {
     int64_t pitch_;
     int64_t band_rows_;
     int64_t bands_;
+};
+
+template <pc_dtype dtype> class Product final : public Step {
+  public:
+    explicit Product(const pc_product &spec)
+        : spec_(spec), finish_(spec.finish, spec.matrix.columns) {}
+
+    int64_t workspace_bytes(const Nest *nest) const override { return of(nest).workspace_bytes(); }
+    void run(Frame &frame) const override { of(frame.nest).run(frame); }
+
+  private:
+    Multiplication<dtype> of(const Nest *nest) const {
+        return {spec_, finish_,
+                spec_.rows < 0 ? nest->elements() / spec_.matrix.columns : spec_.rows};
+    }
+
+    pc_product spec_;
+    Finish finish_;
 };
 
 } // namespace

@@ -18,7 +18,7 @@ struct Strip {
     int64_t panel_bytes;
     int64_t lines;
     int panels;
-    float *sums;  // rows of group_columns
+    float *sums;    // rows of group_columns
     bool is_sequel; // to an earlier span, whose sums it adds to
 
     // Weights that are needed later, and the bytes of each panel to fetch for a line that is read.

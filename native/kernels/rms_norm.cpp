@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/builds.hpp"
+#include "kernels/rows.hpp"
 #include "kernels/shares.hpp"
 #include "kernels/tiles.hpp"
 
@@ -45,18 +46,15 @@ class RmsNorm final : public Step {
     }
 
     void run(Frame &frame) const override {
-        const Nest &nest = *frame.nest;
-        int64_t rows = 1, length = 1;
-        for (int loop = 0; loop < nest.rank; ++loop)
-            (loop < nest.axis ? rows : length) *= nest.sizes[loop];
-        const int threads = threads_for(rows * length, spec_.threads);
-        for_each_share(rows, threads, [&](int64_t begin, int64_t end, int) {
+        const NormRows rows(*frame.nest);
+        const int threads = threads_for(rows.count * rows.length, spec_.threads);
+        for_each_share(rows.count, threads, [&](int64_t begin, int64_t end, int) {
             with_constant(spec_.source.dtype, [&](auto dtype) {
                 const auto with_result = [&](auto weight) {
                     if (spec_.result.dtype == dtype)
-                        run_rows<dtype, weight, dtype>(frame, begin, end, length);
+                        run_rows<dtype, weight, dtype>(frame, rows, begin, end);
                     else
-                        run_rows<dtype, weight, PC_FLOAT32>(frame, begin, end, length);
+                        run_rows<dtype, weight, PC_FLOAT32>(frame, rows, begin, end);
                 };
                 spec_.weight.dtype == dtype ? with_result(dtype)
                                             : with_result(constant<PC_FLOAT32>);
@@ -65,21 +63,10 @@ class RmsNorm final : public Step {
     }
 
   private:
-    const char *source_row(const Frame &frame, int64_t row) const {
-        const Nest &nest = *frame.nest;
-        const int64_t *strides = nest.strides[spec_.source.slot];
-        int64_t offset = 0;
-        for (int loop = nest.axis - 1; loop > 0; --loop) {
-            offset += row % nest.sizes[loop] * strides[loop];
-            row /= nest.sizes[loop];
-        }
-        offset += row * strides[0];
-        return frame.slots[spec_.source.slot] + offset * bytes_of(spec_.source.dtype);
-    }
-
     template <pc_dtype dtype, pc_dtype weight_dtype, pc_dtype result_dtype>
-    [[gnu::flatten, gnu::noinline]] void run_rows(const Frame &frame, int64_t begin, int64_t end,
-                                                  int64_t length) const {
+    [[gnu::flatten, gnu::noinline]] void run_rows(const Frame &frame, const NormRows &all,
+                                                  int64_t begin, int64_t end) const {
+        const int64_t length = all.length;
         const char *const weights =
             spec_.weight.slot == PC_ABSENT ? nullptr : frame.slots[spec_.weight.slot];
         const bool rounds = spec_.rounds_before_weight, adds_one = spec_.adds_one_to_weight;
@@ -88,7 +75,7 @@ class RmsNorm final : public Step {
             const char *sources[rows_at_once];
             float factors[rows_at_once];
             for (int64_t row = 0; row < rows; ++row) {
-                sources[row] = source_row(frame, begin + row);
+                sources[row] = all.at(frame, spec_.source, begin + row);
                 const float mean = sum_of_squares<dtype>(sources[row], length) / float(length);
                 factors[row] = 1 / std::sqrt(mean + spec_.epsilon);
             }

@@ -27,8 +27,9 @@ template <typename Body> void for_each_share(int64_t count, int threads, Body bo
     }
 }
 
-// Cores wait for memory unequally, so they shouldn't get equal shares. Here two threads start at the
-// ends of one range and go on until they meet, so that each still knows which piece to fetch next.
+// Cores wait for memory unequally, so they shouldn't get equal shares. Here two threads start at
+// the ends of one range and go on until they meet, so that each still knows which piece to fetch
+// next.
 class Pairs {
   public:
     static int64_t bytes(int threads) { return (threads + 1) / 2 * sizeof(Count); }

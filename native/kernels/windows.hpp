@@ -10,7 +10,8 @@ namespace primcache::PC_ISA {
 
 // Writes a row by the window's rows, its columns and the channels, with 0 for the padding.
 inline void copy_window(const pc_windows &windows, const float *images, int64_t row, float *to) {
-    const int64_t channels = windows.channels, height = windows.source[0], width = windows.source[1];
+    const int64_t channels = windows.channels, height = windows.source[0],
+                  width = windows.source[1];
     const int64_t across = windows.result[1], down = windows.result[0], taps = windows.window[1];
     const int64_t top = row / across % down * windows.strides[0] - windows.pad_before[0];
     const int64_t left = row % across * windows.strides[1] - windows.pad_before[1];

@@ -110,7 +110,8 @@ class Call {
         for (int slot = 0; slot <= PC_RESULT; ++slot) {
             const View &view = views_[slot];
             if (view.shape.is_tensor())
-                as_pattern ? words.add_pattern(view, slot == PC_RESULT) : words.add_tensor(view);
+                as_pattern ? words.add_pattern(view.shape, view.dtype_word(), slot == PC_RESULT)
+                           : words.add_tensor(view);
             else if (slot >= count_)
                 continue;
             else if (PyObject *const value = values_[slot]; is_packed(value))
@@ -152,8 +153,11 @@ class Call {
     }
 
     Ref binding() {
-        if (!job_.known->binding) job_.known->binding = learn()->binding;
-        return job_.known->binding;
+        Known &known = *job_.known;
+        if (!known.binding)
+            known.binding =
+                invoke(front.hooks.resize, known.original, operands_, from_key(known.identity.key));
+        return known.binding;
     }
 
     // By addresses, on every call: the in-place bypass is policy, but this is safety.
@@ -177,7 +181,7 @@ class Call {
 
     // Points slots at packed weights and staged copies, which the result keeps alive.
     Ref prepare() {
-        Ref tensors = invoke(front.hooks.prepare, binding(), operands_);
+        Ref tensors = invoke(front.hooks.prepare, job_.known->original, operands_);
         for (int index = 0; index < count_; ++index) {
             PyObject *const tensor = PyList_GetItem(tensors, index);
             if (!tensor) throw PythonError{};

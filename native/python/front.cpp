@@ -47,8 +47,9 @@ pc_status run_jobs(Job *&next, Job *end, bool is_timed) {
             if (status != PC_OK) return;
         }
     };
-    const Nest *const only = end - next == 1 ? next->arguments.nest : nullptr;
-    only && only->elements() < elements_worth_the_gil ? run() : without_gil(run);
+    // A packed weight is far larger than the result.
+    const bool is_lone = end - next == 1 && next->arguments.nest && !next->known->prepares;
+    is_lone && next->arguments.nest->elements() < elements_worth_the_gil ? run() : without_gil(run);
 
     if (status == PC_OK || status == PC_SPECIAL || status == PC_SPECIAL_UNTOUCHED) return status;
     const Ref error = invoke(front.hooks.error_for, from_integer(status));

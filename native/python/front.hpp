@@ -8,7 +8,7 @@ namespace primcache {
 
 // What Python does for a call. `Hooks` in pytorch/dispatch.py says what each one takes.
 struct Hooks {
-    Ref watched, unusual, learn, differentiate, fall_back, check_writable, share_memory;
+    Ref watched, unusual, learn, resize, differentiate, fall_back, check_writable, share_memory;
     Ref prepare, build, repair, deliver, publish, error_for;
 };
 
@@ -63,6 +63,7 @@ double seconds_now();
 Ref call(PyObject *op, PyObject *operands, PyObject *attributes, PyObject *out, PyObject *inplace);
 Ref signature_of_run(PyObject *tensors, PyObject *inputs);
 Ref link_run(PyObject *calls);
-void perform_run(PyObject *links, PyObject *tensors, PyObject *repair);
+void perform_run(PyObject *links, PyObject *known, PyObject *offsets, PyObject *tensors,
+                 PyObject *repair);
 
 } // namespace primcache

@@ -1,9 +1,11 @@
 #include "python/known.hpp"
 
+#include <numeric>
+
 namespace primcache {
 namespace {
 
-// Larger results are left to Python, which knows the limit for each dtype.
+// Larger tensors are left to Python, which knows the limit for each dtype.
 constexpr int64_t most_resized_elements = (int64_t{1} << 29) - 1;
 
 Key with_sizes(Key key, const Nest &nest) {
@@ -27,9 +29,7 @@ void measure(Known &known, Shape *shapes, const Shape &destination) {
 
 void read_loops(Known &known, PyObject *given) {
     const std::vector<int64_t> order = to_integers(attribute(given, "order"));
-    const std::vector<Ref> metas = items_of(attribute(given, "metas"));
-    if (order.size() > Nest::most_loops || metas.size() != PC_RESULT + 2)
-        throw Failure(PC_FAILED, "expected at most 8 loops over 4 operands");
+    if (order.size() > Nest::most_loops) throw Failure(PC_FAILED, "expected at most 8 loops");
     Known::Loops &loops = *(known.loops = std::make_unique<Known::Loops>());
     loops.steps_key = known.identity.key;
     loops.rank = order.size();
@@ -38,19 +38,37 @@ void read_loops(Known &known, PyObject *given) {
     loops.fixed_dims = to_integer(attribute(given, "fixed_dims"));
     std::copy(order.begin(), order.end(), loops.order);
 
-    std::vector<int64_t> sizes[PC_RESULT + 2], strides[PC_RESULT + 2];
-    Shape shapes[PC_RESULT + 2];
-    for (size_t slot = 0; slot < metas.size(); ++slot) {
-        if (metas[slot] == Py_None) continue;
-        sizes[slot] = to_integers(attribute(metas[slot], "shape"));
-        strides[slot] = to_integers(attribute(metas[slot], "strides"));
-        shapes[slot] = {int(sizes[slot].size()), sizes[slot].data(), strides[slot].data()};
-    }
-    std::copy_n(shapes[PC_RESULT].sizes, loops.rank, loops.sizes);
+    Shapes metas(attribute(given, "metas"));
+    Shape *const shapes = metas.data();
+    for (int slot = 0; slot <= PC_RESULT; ++slot)
+        if (const Shape &shape = shapes[slot]; shape.is_tensor())
+            std::copy_n(shape.sizes + shape.rank - loops.fixed_dims, loops.fixed_dims,
+                        loops.fixed[slot]);
     measure(known, shapes, shapes[PC_RESULT + 1]);
 }
 
 } // namespace
+
+Shapes::Shapes(PyObject *given) {
+    const std::vector<Ref> metas = items_of(given);
+    if (metas.size() > most) throw Failure(PC_FAILED, "expected at most 4 operands");
+    for (size_t slot = 0; slot < metas.size(); ++slot) {
+        if (metas[slot] == Py_None) continue;
+        sizes_[slot] = to_integers(attribute(metas[slot], "shape"));
+        strides_[slot] = to_integers(attribute(metas[slot], "strides"));
+        shapes_[slot] = {int(sizes_[slot].size()), sizes_[slot].data(), strides_[slot].data()};
+    }
+}
+
+bool Shapes::have_pattern_of(const Shapes &other) const {
+    Words own, others;
+    for (size_t slot = 0; slot < most; ++slot) {
+        own.add_pattern(shapes_[slot], 0, false);
+        others.add_pattern(other.shapes_[slot], 0, false);
+    }
+    return own.is_complete() && others.is_complete() &&
+           std::equal(own.begin(), own.end(), others.begin(), others.end());
+}
 
 Key to_key(PyObject *bytes) {
     if (PyBytes_Size(bytes) != sizeof(Key)) throw Failure(PC_FAILED, "expected a key of 16 bytes");
@@ -68,7 +86,7 @@ SharedPlan to_plan(PyObject *plan) {
     return {std::make_shared<Ref>(Ref::share(plan)), reinterpret_cast<const pc_plan *>(address)};
 }
 
-Known::Known(PyObject *given, PyObject *facts) : binding(Ref::share(given)) {
+Known::Known(PyObject *given, PyObject *facts) : binding(Ref::share(given)), original(binding) {
     const auto fact = [&](const char *name) { return attribute(facts, name); };
     if (Ref read_flags = fact("flags"); read_flags != Py_None) {
         flags_then = invoke(read_flags);
@@ -91,18 +109,23 @@ Known::Known(PyObject *given, PyObject *facts) : binding(Ref::share(given)) {
 }
 
 SharedKnown Known::resized(const Shape *given) const {
-    const int rank = loops->rank;
+    const int rank = loops->rank, fixed = loops->fixed_dims;
     int64_t sizes[Nest::most_loops], strides[Nest::most_loops], elements = 1;
     std::fill_n(sizes, rank, 1);
-    for (const Shape *shape = given; shape <= given + PC_RESULT; ++shape) {
-        for (int dim = 0; dim < shape->rank; ++dim) {
-            int64_t &size = sizes[rank - shape->rank + dim];
-            if (size == 1) size = shape->sizes[dim];
-            if (shape->sizes[dim] != 1 && shape->sizes[dim] != size) return nullptr;
+    std::copy_n(loops->fixed[PC_RESULT], fixed, sizes + rank - fixed);
+    for (int slot = 0; slot <= PC_RESULT; ++slot) {
+        const Shape &shape = given[slot];
+        if (!shape.is_tensor()) continue;
+        const int64_t *const end = shape.sizes + shape.rank;
+        const bool is_large =
+            std::accumulate(shape.sizes, end, 1.0, std::multiplies()) > most_resized_elements;
+        if (is_large || !std::equal(end - fixed, end, loops->fixed[slot])) return nullptr;
+        for (int dim = 0; dim < shape.rank - fixed; ++dim) {
+            int64_t &size = sizes[rank - shape.rank + dim];
+            if (size == 1) size = shape.sizes[dim];
+            if (shape.sizes[dim] != 1 && shape.sizes[dim] != size) return nullptr;
         }
     }
-    const int first_fixed = rank - loops->fixed_dims;
-    if (!std::equal(sizes + first_fixed, sizes + rank, loops->sizes + first_fixed)) return nullptr;
     for (int position = rank - 1; position >= 0; --position) {
         const int dim = loops->order[position];
         strides[dim] = elements;
@@ -114,7 +137,9 @@ SharedKnown Known::resized(const Shape *given) const {
     known->result_form =
         Ref::own(PyTuple_Pack(3, +from_integers(sizes, rank), +from_integers(strides, rank),
                               PyTuple_GetItem(result_form, 2)));
+    known->original = original;
     known->identity = identity;
+    known->prepares = prepares;
     known->loops = std::make_unique<Loops>(*loops);
     known->overwrites = overwrites;
     known->fits_destination = fits_destination;

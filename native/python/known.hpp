@@ -17,12 +17,14 @@ struct Known {
         int rank, axis, order[Nest::most_loops];
         bool is_resizable;
         int fixed_dims;
-        int64_t sizes[Nest::most_loops]; // of the result that Python was asked about
+        // By slot, the last `fixed_dims` sizes in the call that Python was asked about.
+        int64_t fixed[PC_RESULT + 1][Nest::most_loops];
         Nest to_new_result;
         Nest to_destination;
     };
 
-    Ref binding; // null for a resized one, until Python has to be asked about it
+    Ref binding;  // null for a resized one, until Python has to be asked about it
+    Ref original; // the binding that it was resized from, or its own
     Ref result_form;
     Ref flags, flags_then;
     Identity identity;
@@ -41,6 +43,22 @@ struct Known {
 };
 
 using SharedKnown = std::shared_ptr<Known>;
+
+// The shapes of a sequence of `Meta`, in which None stands for no tensor.
+class Shapes {
+  public:
+    explicit Shapes(PyObject *metas);
+    Shapes(const Shapes &) = delete;
+
+    Shape *data() { return shapes_; }
+    bool have_pattern_of(const Shapes &other) const;
+
+  private:
+    static constexpr size_t most = PC_RESULT + 2;
+
+    std::vector<int64_t> sizes_[most], strides_[most];
+    Shape shapes_[most];
+};
 
 Key to_key(PyObject *bytes);
 Ref from_key(const Key &key);

@@ -10,11 +10,11 @@ Ref none() { return Ref::share(Py_None); }
 Ref connect(PyObject *probes, PyObject *hooks) {
     front.torch = Torch(probes);
     const auto hook = [&](const char *name) { return attribute(hooks, name); };
-    front.hooks = {hook("watched"),       hook("unusual"),   hook("learn"),
-                   hook("differentiate"), hook("fall_back"), hook("check_writable"),
-                   hook("share_memory"),  hook("prepare"),   hook("build"),
-                   hook("repair"),        hook("deliver"),   hook("publish"),
-                   hook("error_for")};
+    front.hooks = {hook("watched"),        hook("unusual"),       hook("learn"),
+                   hook("resize"),         hook("differentiate"), hook("fall_back"),
+                   hook("check_writable"), hook("share_memory"),  hook("prepare"),
+                   hook("build"),          hook("repair"),        hook("deliver"),
+                   hook("publish"),        hook("error_for")};
     front.unsupported_type = hook("unsupported_type");
     front.packed_type = hook("packed_type");
     front.listeners = hook("listeners");
@@ -42,6 +42,18 @@ Ref know(PyObject *binding, PyObject *facts) {
         PyTuple_Pack(2, +Capsule<SharedKnown>::wrap(known), +from_key(known->identity.key)));
 }
 
+Ref resize(PyObject *capsule, PyObject *before, PyObject *now, PyObject *make_binding) {
+    const Known &alike = *Capsule<SharedKnown>::unwrap(capsule);
+    if (!alike.loops || !alike.loops->is_resizable) return none();
+    Shapes shapes(now);
+    const SharedKnown known =
+        shapes.have_pattern_of(Shapes(before)) ? alike.resized(shapes.data()) : nullptr;
+    if (!known) return none();
+    known->binding = invoke(make_binding, from_key(known->identity.key));
+    return Ref::own(
+        PyTuple_Pack(3, +known->binding, +Capsule<SharedKnown>::wrap(known), +known->result_form));
+}
+
 Ref forget_signatures() {
     front.forget_signatures();
     return none();
@@ -56,8 +68,8 @@ Ref run_alone(PyObject *plan, PyObject *source, PyObject *result) {
     return none();
 }
 
-Ref run(PyObject *links, PyObject *tensors, PyObject *repair) {
-    perform_run(links, tensors, repair);
+Ref run(PyObject *links, PyObject *known, PyObject *offsets, PyObject *tensors, PyObject *repair) {
+    perform_run(links, known, offsets, tensors, repair);
     return none();
 }
 
@@ -137,6 +149,7 @@ PyMethodDef methods[] = {
     method<take_stamp>("take_stamp"),
     method<matches_stamp>("matches_stamp"),
     method<know>("know"),
+    method<resize>("resize"),
     method<forget_signatures>("forget_signatures"),
     method<run_alone>("run_alone"),
     method<signature_of_run>("signature_of_run"),

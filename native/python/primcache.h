@@ -360,7 +360,7 @@ typedef struct {
 typedef struct {
     pc_isa isa;
     int32_t threads;
-    int64_t rows;
+    int64_t rows; /* or -1 for those of each call's result */
     pc_matrix matrix;
     pc_place source;
     pc_place weights;
@@ -427,6 +427,19 @@ typedef struct {
     int32_t adds_one_to_weight;
 } pc_rms_norm;
 pc_status pc_add_rms_norm(pc_plan *plan, const pc_rms_norm *step);
+
+/* Over the same rows as pc_rms_norm. The result is contiguous, and has the source's dtype. Asks for
+ * a repair as attention does. */
+typedef struct {
+    pc_isa isa;
+    int32_t threads;
+    pc_operand source;
+    pc_place weight; /* this and the bias may be absent */
+    pc_place bias;
+    pc_dtype parameter_dtype; /* float32 or the source's */
+    float epsilon;
+} pc_layer_norm;
+pc_status pc_add_layer_norm(pc_plan *plan, const pc_layer_norm *step);
 
 /* Reads slots 0 to 2. All four have one dtype and four dimensions, and no gaps in the last.
  * Features beyond the width of cos and sin are copied. */

@@ -7,8 +7,8 @@ namespace primcache {
 namespace {
 
 struct Link {
-    SharedKnown known;
-    pc_place places[PC_RESULT + 1]; // a slot is an index into the run's tensors
+    int64_t kind;
+    pc_place places[PC_RESULT + 1]; // indices into a run's tensors and offsets
 };
 
 using Links = std::vector<Link>;
@@ -39,16 +39,20 @@ Ref link_run(PyObject *calls) {
     Links links;
     for (const Ref &call : items_of(calls)) {
         const std::vector<Ref> parts = items_of(call);
-        Link &link = links.emplace_back(Link{Capsule<SharedKnown>::unwrap(parts.at(0)), {}});
+        const std::vector<Ref> places = items_of(parts.at(1));
+        Link &link = links.emplace_back(Link{to_integer(parts.at(0)), {}});
         for (int slot = 0; slot <= PC_RESULT; ++slot) {
-            const std::vector<int64_t> place = to_integers(parts.at(1 + slot));
+            const std::vector<int64_t> place = to_integers(places.at(slot));
             link.places[slot] = {static_cast<int32_t>(place.at(0)), place.at(1)};
         }
     }
     return Capsule<Links>::wrap(std::move(links));
 }
 
-void perform_run(PyObject *capsule, PyObject *tensors, PyObject *repair) {
+void perform_run(PyObject *capsule, PyObject *given_known, PyObject *given_offsets,
+                 PyObject *tensors, PyObject *repair) {
+    const std::vector<Ref> known = items_of(given_known);
+    const std::vector<int64_t> offsets = to_integers(given_offsets);
     std::vector<char *> addresses;
     for (const Ref &tensor : items_of(tensors)) addresses.push_back(front.torch.address(tensor));
 
@@ -58,10 +62,10 @@ void perform_run(PyObject *capsule, PyObject *tensors, PyObject *repair) {
     std::vector<Job> jobs(links.size());
     for (size_t at = 0; at < links.size(); ++at) {
         Job &job = jobs[at];
-        job.known = links[at].known;
+        job.known = Capsule<SharedKnown>::unwrap(known.at(links[at].kind));
         for (int slot = 0; slot <= PC_RESULT; ++slot)
             if (const pc_place &place = links[at].places[slot]; place.slot != PC_ABSENT)
-                job.arguments.slots[slot] = addresses.at(place.slot) + place.offset;
+                job.arguments.slots[slot] = addresses.at(place.slot) + offsets.at(place.offset);
         if (job.known->loops) job.arguments.nest = &job.known->loops->to_new_result;
         const double start = is_observed ? seconds_now() : 0;
         job.resolve(false, settings, [&] { return job.known->binding; });

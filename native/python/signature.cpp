@@ -55,10 +55,10 @@ void Words::add_tensor(const View &view) {
     }
 }
 
-void Words::add_pattern(const View &view, bool is_written) {
-    const auto [rank, sizes, strides] = view.shape;
+void Words::add_pattern(const Shape &shape, int64_t dtype, bool is_written) {
+    const auto [rank, sizes, strides] = shape;
     add(tensor);
-    add(view.dtype_word() | int64_t{rank} << 32);
+    add(dtype | int64_t{rank + 1} << 32);
     for (int dim = 0; dim < rank; ++dim) {
         int64_t inner_dims = 0, inner_reach = 0;
         for (int other = 0; other < rank; ++other) {

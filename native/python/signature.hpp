@@ -35,7 +35,7 @@ class Words {
 
     // Only what a kernel that takes its sizes at run time is chosen by: the dtype, the dimensions
     // of size 1, how the strides rank and which leave gaps. An empty or tangled tensor has none.
-    void add_pattern(const View &view, bool is_written);
+    void add_pattern(const Shape &shape, int64_t dtype, bool is_written);
 
   private:
     static constexpr int capacity = 192;

@@ -9,7 +9,6 @@ import hashlib
 import json
 import time
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from primcache.core import library, native
@@ -50,24 +49,39 @@ class Signature(NamedTuple):
 class Binding:
     """Has either a `refusal`, which is a fallback's reason and detail, or all the rest."""
 
-    problem: Problem
     solution: Solution
     impl: str
     key: bytes
     """For a sizeless solution, `front.know` mixes the sizes into it."""
     family: bytes
+    sizeless_plan: native.Plan | None = None
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.refusal: tuple[str, str] | None = None
         self.choosing_seconds = 0.0
         """Spent by oneDNN on choosing kernels, and not yet counted as part of a build."""
-        op, operands, attributes, threads, _ = signature
+        self._problem: Problem | None = None
+        self._description: calls.Call | None = None
         try:
-            self.problem = op.problem(threads, *operands, *attributes)
             self._solve()
         except Unsupported as refusal:
             self.refusal = refusal.reason, refusal.detail
+
+    def resized(self, operands: tuple[Operand, ...], key: bytes) -> Binding:
+        """For operands at which the front has found its sizeless solution to hold."""
+        op, _, *rest = self.signature
+        new = object.__new__(Binding)
+        vars(new).update(vars(self), _problem=None, _description=None)
+        new.signature, new.key = Signature._make((op, operands, *rest)), key
+        return new
+
+    @property
+    def problem(self) -> Problem:
+        if self._problem is None:
+            op, operands, attributes, threads, _ = self.signature
+            self._problem = op.problem(threads, *operands, *attributes)
+        return self._problem
 
     def _solve(self) -> None:
         op, operands, attributes, threads, keeps_to_onednn = self.signature
@@ -119,9 +133,10 @@ class Binding:
         stages = list(map(_canonical, solution.stages, operands)) if any(solution.stages) else []
         self.key = _digest(json.dumps((op.name, threads, kinds, vars(solution.steps), stages)))
 
-    @cached_property
-    def description(self) -> calls.Call:
-        return self.signature.describe(self.key[:8].hex(), self.impl)
+    def describe(self) -> calls.Call:
+        if self._description is None:
+            self._description = self.signature.describe(self.key[:8].hex(), self.impl)
+        return self._description
 
     def is_same_with(self, attributes: Mapping[str, Any]) -> bool:
         """Whether these attributes, in place of its own, would give the same problem."""

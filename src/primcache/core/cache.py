@@ -64,8 +64,8 @@ class _Entry(NamedTuple):
 
 
 def _explain(binding: Binding, neighbours: Sequence[Binding]) -> tuple[str, str]:
-    known = (neighbour.description for neighbour in neighbours)
-    return misses.explain(binding.description, known, binding.is_same_with)
+    known = (neighbour.describe() for neighbour in neighbours)
+    return misses.explain(binding.describe(), known, binding.is_same_with)
 
 
 class PlanCache:
@@ -130,6 +130,8 @@ class PlanCache:
         self._is_changing = False
 
     def _spare_or_build(self, binding: Binding) -> Supply:
+        if binding.sizeless_plan:
+            return Supply(binding.sizeless_plan, _MISS)
         builds_nothing = all(map(native.is_compiled, binding.solution.steps.primitives))
         start = time.perf_counter()
         try:
@@ -183,16 +185,16 @@ class PlanCache:
     def publish(self, binding: Binding, index: int, supply: Supply | None, seconds: float) -> None:
         """Tells the listeners of a call that ran a plan, and took `seconds` in all."""
         outcome, reason = OUTCOMES[index]
-        call, create_ms, evicted = binding.description, 0.0, []
+        call, create_ms, evicted = binding.describe, 0.0, []
         if supply:
             reason = "evicted" if supply.was_evicted else reason
             create_ms = (supply.seconds + supply.earlier_seconds) * 1e3
             seconds = max(seconds - supply.seconds, 0.0)
-            evicted = [each.description for each in supply.evicted]
+            evicted = [each.describe() for each in supply.evicted]
         why = "" if index == _HIT else self._why(binding, reason, supply)
         packing = repair = extras.NONE
         if extras.waiting:
-            packing, repair = extras.claim(binding.solution.format), extras.claim(call)
+            packing, repair = extras.claim(binding.solution.format), extras.claim(call())
         site, exec_ms, evictions = call_site(), seconds * 1e3, len(evicted)
         note = call, outcome, reason, why, site, create_ms, exec_ms, evictions, packing, repair
         listeners.publish(note, evicted)
@@ -233,7 +235,7 @@ class PlanCache:
             resized: LRUCache[bytes, _Entry] = LRUCache(capacity)
             resized.update([self._entries.popitem() for _ in range(len(self._entries))])
             self._entries = resized
-        listeners.publish(None, [each.description for each in evicted])
+        listeners.publish(None, [each.describe() for each in evicted])
 
     def clear(self) -> None:
         with native.building:
@@ -249,7 +251,7 @@ class PlanCache:
             held = [(self._entries[key], hits) for key, hits in used]
         listed = []
         for entry, hits in reversed(held):
-            call = entry.binding.description.event("miss")
+            call = entry.binding.describe().event("miss")
             facts = call.op, call.operands, call.attributes, entry.binding.impl, call.key
             listed.append(Entry(*facts, hits, entry.seconds * 1e3))
         return listed

@@ -84,6 +84,19 @@ class _Module(Protocol):
     def know(self, binding: Binding, facts: _Facts, /) -> tuple[Known, bytes]:
         """Also gives the key, with any sizes mixed in."""
 
+    def resize(
+        self,
+        known: Known,
+        before: Sequence[Meta | None],
+        now: Sequence[Meta | None],
+        make_binding: Callable[[bytes], Binding],
+        /,
+    ) -> tuple[Binding, Known, tuple[Dims, Dims, object]] | None:
+        """The same call on operands of other sizes, if its sizeless solution holds for them.
+
+        `make_binding` gets the new key. The last part is the result's form.
+        """
+
     def forget_signatures(self) -> None: ...
 
     def run_alone(self, plan: native.Plan, source: int, result: int, /) -> None:
@@ -92,13 +105,22 @@ class _Module(Protocol):
     def signature_of_run(self, tensors: Sequence[Any], inputs: Sequence[Any], /) -> bytes | None:
         """None if anything watches, a tensor is not plain, or an input needs a gradient."""
 
-    def link_run(self, calls: Sequence[Sequence[Known | Place]], /) -> Links:
-        """Each call is its signature, then the places of its four operands and its result."""
+    def link_run(self, calls: Sequence[tuple[int, Sequence[Place]]], /) -> Links:
+        """Each call is its kind, then the places of its four operands and its result."""
 
     def perform_run(
-        self, links: Links, tensors: Sequence[Any], repair: Callable[[int], None], /
+        self,
+        links: Links,
+        known: Sequence[Known],
+        offsets: Sequence[int],
+        tensors: Sequence[Any],
+        repair: Callable[[int], None],
+        /,
     ) -> None:
-        """A place's slot indexes `tensors`. `repair` gets each call that met special values."""
+        """A kind indexes `known`, a place's slot `tensors`, and its offset `offsets`.
+
+        `repair` gets each call that met special values.
+        """
 
     def set_settings(self, bits: int, capacity: int, /) -> None: ...
 
@@ -155,8 +177,8 @@ def know(
         written = solution.computed or result
         order = written.order
         is_dense = written is result and result == Meta.dense(result.shape, result.dtype, order)
-        is_resizable = is_dense and not prepares and not flags and (out is None or fits)
-        plan = native.Plan(solution.steps)
+        is_resizable = is_dense and not any(solution.stages) and not flags and (out is None or fits)
+        plan = binding.sizeless_plan = native.Plan(solution.steps)
         metas += written, out
         loops = _Loops(plan, order, solution.axis, metas, is_resizable, solution.fixed_dims)
 

@@ -86,7 +86,10 @@ class Solution(NamedTuple):
     axis: int = -1
     """The dimension along which sizeless steps reduce, if any."""
     fixed_dims: int = 0
-    """How many of the last dimensions must keep their sizes for a sizeless solution to hold."""
+    """How many of each tensor's last dimensions must keep their sizes, for a sizeless solution.
+
+    The tensors need not agree in those. The other dimensions broadcast.
+    """
 
 
 class Candidate(NamedTuple):

@@ -159,6 +159,16 @@ class RmsNorm(NamedTuple):
     adds_one_to_weight: bool
 
 
+class LayerNorm(NamedTuple):
+    isa: int
+    threads: int
+    source: Typed
+    weight: Place
+    bias: Place
+    parameter_dtype: DType
+    epsilon: float
+
+
 class Rotary(NamedTuple):
     isa: int
     threads: int
@@ -322,7 +332,7 @@ class Rescale(NamedTuple):
 
 _Move = Copy | IndexedCopy | Fill | Mask | Convert | Pack
 _Kernel = Softmax | Rotary | Pointwise | Moments | Stream | Winograd | Product | Quantize | Rescale
-Step = Onednn | CheckMoments | _Move | _Kernel | Attention | RmsNorm | GroupNorm
+Step = Onednn | CheckMoments | _Move | _Kernel | Attention | LayerNorm | RmsNorm | GroupNorm
 
 
 class Guard(NamedTuple):

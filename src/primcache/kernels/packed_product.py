@@ -8,11 +8,13 @@ from __future__ import annotations
 from primcache.core import library, native, settings
 from primcache.core.dtypes import BFLOAT16, FLOAT32, HALVES, INT8, INT32, UINT8
 from primcache.core.formats import WeightFormat
+from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution
 from primcache.core.steps import (
     ABSENT,
     RESULT,
+    RUN_TIME,
     Convert,
     Finish,
     Matrix,
@@ -56,11 +58,19 @@ def _finish(problem: Rows, steps: Steps) -> Finish:
 
 def _by_our_kernel(problem: Rows) -> Solution:
     rows, inner, columns, _, threads, *_ = problem.product
-    steps, matrix = Steps(), Matrix(problem.stored, columns, inner)
-    source, finish = _source(problem, steps), _finish(problem, steps)
-    steps.add(Product(processor.isa(), threads, rows, matrix, source, Place(1), finish))
-    format = WeightFormat.of_matrix(matrix, threads, processor.isa())
-    return Solution(steps, problem.stages_with(problem.source_stage), format=format)
+    rank, matrix = len(problem.result.shape), Matrix(problem.stored, columns, inner)
+    is_sizeless, isa = rank <= MOST_LOOPS, processor.isa()
+    rows = RUN_TIME if is_sizeless else rows
+    # It reads operands at any alignment, so the plan need not know their sizes.
+    step = Product(isa, threads, rows, matrix, Place(0), Place(1), _finish(problem, Steps()))
+    return Solution(
+        Steps(step),
+        problem.stages_with(problem.source_stage),
+        format=WeightFormat.of_matrix(matrix, threads, isa),
+        is_sizeless=is_sizeless,
+        axis=rank - 1,
+        fixed_dims=1,
+    )
 
 
 def _int8_by_onednn(problem: Rows) -> Solution:

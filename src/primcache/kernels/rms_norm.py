@@ -8,9 +8,10 @@ from primcache.core import steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Dims, Meta
-from primcache.core.operator import Candidate, Solution, Stage, stage_unless_matching
+from primcache.core.operator import Candidate, Solution, stage_unless_matching
 from primcache.core.steps import RESULT, Steps, Typed
 from primcache.kernels import processor
+from primcache.kernels.normalization import rows_stage
 
 
 class RmsNorm(NamedTuple):
@@ -31,8 +32,7 @@ class RmsNorm(NamedTuple):
 def _by_our_kernel(problem: RmsNorm) -> Solution:
     source, weight, shape, epsilon, style, result, threads = problem
     axis = len(source.shape) - len(shape)
-    has_rows = Meta(shape, source.strides[axis:], source.dtype).is_dense_in(range(len(shape)))
-    stages = [None if has_rows else Stage(Meta.dense(source.shape, source.dtype)), None]
+    stages = [rows_stage(source, shape), None]
     weight_dtype = source.dtype if weight and weight.dtype == source.dtype else FLOAT32
     if weight:
         stages[1] = stage_unless_matching(weight, Meta.dense(shape, weight_dtype))

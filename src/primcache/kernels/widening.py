@@ -6,7 +6,6 @@ weights alone are stored in one.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from primcache.core import library
@@ -20,14 +19,8 @@ _WEIGHT = 1
 """The slot of the one operand that may be packed."""
 
 
-def widened(
-    *candidates: Candidate,
-    dtype_of: Callable[[Any, int], DType] = lambda problem, slot: problem.result.dtype,
-) -> Candidate:
-    """The first of `candidates` that supports a problem's float32 form, between conversions.
-
-    `dtype_of` gives the dtype of the operand in a slot.
-    """
+def widened(*candidates: Candidate) -> Candidate:
+    """The first of `candidates` that supports a problem's float32 form, between conversions."""
 
     def inner(problem: Any) -> Candidate | None:
         dtype, stored = problem.result.dtype, _stored(problem)
@@ -39,7 +32,7 @@ def widened(
     def solve(problem: Any) -> Solution:
         candidate = inner(problem)
         assert candidate and candidate.solve  # noqa: PT018
-        return _converted(problem, candidate.solve(_in_float32(problem)), dtype_of)
+        return _converted(problem, candidate.solve(_in_float32(problem)))
 
     return Candidate("primcache:widened", solve, inner)
 
@@ -59,7 +52,7 @@ def _in_float32(value: Any) -> Any:
     return value
 
 
-def _converted(problem: Any, wide: Solution, dtype_of: Callable[[Any, int], DType]) -> Solution:
+def _converted(problem: Any, wide: Solution) -> Solution:
     steps, format, isa = Steps(), wide.format, processor.isa()
     steps.watch, steps.scratch_bytes = wide.steps.watch, wide.steps.scratch_bytes
     if format:
@@ -68,7 +61,7 @@ def _converted(problem: Any, wide: Solution, dtype_of: Callable[[Any, int], DTyp
     copies: dict[int, Place] = {}
     last: list[Step] = []
     for slot, meta in sorted(wide.steps.slots.items()):
-        dtype = problem.result.dtype if slot == RESULT.slot else dtype_of(problem, slot)
+        dtype = problem.result.dtype
         if format and slot == _WEIGHT:
             dtype, meta = _stored(problem), Meta.dense((format.laid_out_bytes // 4,), FLOAT32)
         is_staged = slot < len(wide.stages) and wide.stages[slot]

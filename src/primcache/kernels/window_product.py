@@ -70,7 +70,9 @@ def _solve(problem: Convolution) -> Solution:
         rows = batch * positions
         steps.add(Product(isa, threads, rows, matrix, source, Place(1), finish, windows))
 
-    format = WeightFormat.of_matrix(matrix, threads, isa) if is_pointwise else panels_by_tap(problem)
+    format = (
+        WeightFormat.of_matrix(matrix, threads, isa) if is_pointwise else panels_by_tap(problem)
+    )
     return problem.solution(add_steps, format=format)
 
 

@@ -18,14 +18,16 @@ from primcache.models import registry
 from primcache.models.explaining.origins import mark_sites, origin_of
 from primcache.models.graph import glue, nodes
 from primcache.models.layers import LAYERS
-from primcache.models.layers.layer import Call
 from primcache.models.registry import Entry
 from primcache.observe.calls import at_sites
 from primcache.pytorch import compat
 from primcache.pytorch.run import Run
-from primcache.pytorch.run_builder import RunBuilder, StandIn
+from primcache.pytorch.run_builder import RunBuilder
+from primcache.pytorch.template import Route, Template
 
 _UNKNOWN: Any = object()
+_PACKED = object()
+"""Stands for a parameter that has been packed: a template must keep no weight alive."""
 _CALLS_PER_SIGNATURE = 64
 """A run of this many calls takes about as much memory as the binding of one signature."""
 
@@ -63,15 +65,13 @@ class Stretch:
         self._tensors = [
             at for at, is_tensor in are_tensors if is_tensor and self._inputs[at] not in packed
         ]
-        self._identity, self._position = object(), position
+        self._identity = object()
 
-        self._reads = [(node, node.all_input_nodes) for node in self._nodes]
         calls = [node for node in self._nodes if node.target in LAYERS or node.meta["call"]]
-        self._calls = {node: number for number, node in enumerate(calls)}
         self._written = [
             position[id(node.args[0])] for node in calls if node.meta["call"] is glue.index_copy
         ]
-        self._sites = [origin_of(node).site for node in self._calls]
+        self._sites = [origin_of(node).site for node in calls]
 
     def call(self, *inputs: Any) -> Sequence[Tensor]:
         tensors = [inputs[at] for at in self._tensors]
@@ -80,16 +80,18 @@ class Stretch:
         written = [inputs[at] for at in self._written]
         is_run = layouts is not None and all(map(_can_write, written))
         if is_run and (entries := self._entries(inputs)) is not None:
-            route = torch.get_num_threads(), settings.current().keeps_to_onednn
+            route = Route(torch.get_num_threads(), settings.current().keeps_to_onednn)
             kind = self._identity, route, compat.flags(), *[it.weight._operand for it in entries]
-            signature = kind, layouts, *[inputs[at] for at in self._numbers]
+            numbers = [inputs[at] for at in self._numbers]
+            tensors += [entry.bias for entry in entries if entry.bias is not None]
+            signature = kind, layouts, *numbers
             run = plans.derived.get(signature, _UNKNOWN)
             if run is _UNKNOWN:
-                for _ in range(1 + len(self._calls) // _CALLS_PER_SIGNATURE):
+                for _ in range(1 + len(self._sites) // _CALLS_PER_SIGNATURE):
                     plans.note_signature()
-                run = plans.derived[signature] = self._build(inputs, entries, route, kind)
+                given = [*numbers, *tensors]
+                run = plans.derived[signature] = self._run_for(given, entries, route, kind)
             if run is not None:
-                tensors += [entry.bias for entry in entries if entry.bias is not None]
                 if written:
                     torch.autograd.graph.increment_version(written)
                 weights = [entry.weight for entry in entries]
@@ -113,54 +115,38 @@ class Stretch:
             entries.append(entry)
         return entries
 
-    def _build(
-        self, inputs: Sequence[Any], entries: Sequence[Entry], route: tuple[int, bool], kind: object
+    def _run_for(
+        self, given: Sequence[Any], entries: Sequence[Entry], route: Route, kind: object
     ) -> Run | None:
-        """Revises the latest run of its kind: from token to token, few calls change."""
-        # Taken out, so that neither another thread nor a failure finds it half revised.
-        builder, values = plans.derived.pop(kind, None) or (RunBuilder(*route), {})
-        given = {self._inputs[at]: inputs[at] for at in self._numbers}
-        for number, at in enumerate(self._tensors):
-            given[self._inputs[at]] = builder.given(inputs[at], number)
-        is_first = not values
-        changed = {node for node, value in given.items() if value != values.get(node)}
-        values |= given
-        packed: dict[Node, Any] = dict(zip(self._weighted, entries, strict=True))
-        biases = [(node, entry.bias) for node, entry in packed.items() if entry.bias is not None]
-        for number, (node, bias) in enumerate(biases, len(self._tensors)):
-            packed[node] = packed[node]._replace(bias=builder.given(bias, number))
-
-        def value_of(node: Node) -> Any:
-            """Packed parameters stay out of `values`, which must keep no weight alive."""
-            return values[node] if node in values else inputs[self._position[id(node)]]
-
+        template: Template | None = plans.derived.get(kind)
         try:
-            for node, sources in self._reads:
-                if is_first or not changed.isdisjoint(sources):
-                    arguments = map_arg((node.args, node.kwargs), value_of)
-                    value = self._add(builder, node, packed.get(node), *arguments)
-                    if value != values.get(node):
-                        values[node] = value
-                        changed.add(node)
-            run = builder.finish([values[node] for node in self._output.args[0]])
+            if template and (run := template.run_for(given)):
+                return run
+            template = plans.derived[kind] = self._record(given, entries, route)
+            return template.run_for(given)
         except Unsupported:
             return None
-        plans.derived[kind] = builder, values
-        return run
 
-    def _add(
-        self, builder: RunBuilder, node: Node, entry: Entry | None, positional: Any, named: Any
-    ) -> Any:
-        if glue_call := node.meta["call"]:
-            destination = positional[0] if glue_call is glue.index_copy else None
-            made: Call = glue_call(*positional, **named)
-            return builder.call(*made, self._calls[node], destination)
-        if node.target in LAYERS and (call := LAYERS[node.target].call):
-            return builder.call(*call(entry, *positional, **named), self._calls[node])
-        function, (base, *rest) = nodes.function_of(node), positional
-        if isinstance(base, StandIn):
-            return base.viewed(lambda tensor: function(tensor, *rest, **named))
-        return function(base, *rest)  # one of the views of a split
+    def _record(self, given: Sequence[Any], entries: Sequence[Entry], route: Route) -> Template:
+        builder = RunBuilder(route)
+        terms = iter([*map(builder.given, given)])
+        values: dict[Node, Any] = dict.fromkeys(self._inputs, _PACKED)
+        values |= {self._inputs[at]: next(terms) for at in (*self._numbers, *self._tensors)}
+        packed = {
+            node: (entry.weight._operand, None if entry.bias is None else next(terms))
+            for node, entry in zip(self._weighted, entries, strict=True)
+        }
+        for node in self._nodes:
+            arguments: Any = map_arg((node.args, node.kwargs), values.__getitem__)
+            positional, named = arguments
+            if make := node.meta["call"]:
+                destination = positional[0] if make is glue.index_copy else None
+                values[node] = builder.call(make, positional, named, destination)
+            elif node.target in LAYERS and (make := LAYERS[node.target].call):
+                values[node] = builder.call(make, (packed.get(node), *positional), named)
+            else:
+                values[node] = builder.view(nodes.function_of(node), *positional, **named)
+        return builder.finish([values[node] for node in self._output.args[0]])
 
 
 def _can_write(tensor: Tensor) -> bool:

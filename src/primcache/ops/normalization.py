@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from primcache.core.layout import Dims, Meta, channels_last_order, elementwise_r
 from primcache.core.operator import Gradient, Operand, Operator, Saved
 from primcache.kernels import rms_norm as rms_kernel
 from primcache.kernels.normalization import CANDIDATES, LayerNorm
-from primcache.kernels.widening import widened
 from primcache.ops import arguments
 from primcache.ops.arguments import integers
 from primcache.ops.recomputation import gradients_of
@@ -52,9 +50,8 @@ def _problem(
     dtypes = {meta.dtype for meta in parameters}
     if not (dtypes <= {source.dtype} or dtypes == {FLOAT32}):
         raise Unsupported("dtype", "the operands' dtypes differ")
-    rows, columns = math.prod(source.shape[: -len(shape)]), math.prod(shape)
     result = Meta.dense(source.shape, source.dtype)
-    return LayerNorm(source, weight, bias, rows, columns, require_epsilon(eps), result, threads)
+    return LayerNorm(source, weight, bias, shape, require_epsilon(eps), result, threads)
 
 
 def _backward(gradient: Tensor, saved: Saved) -> Sequence[Tensor | None]:
@@ -75,7 +72,7 @@ LAYER_NORM = Operator(
     attributes={"normalized_shape": "SymInt[]", "eps": "float"},
     reference=lambda input, weight, bias, shape, eps: F.layer_norm(input, shape, weight, bias, eps),
     problem=_problem,
-    candidates=(widened(*CANDIDATES, dtype_of=lambda it, slot: it[slot].dtype), *CANDIDATES),
+    candidates=CANDIDATES,
     gradient=Gradient(_backward, reads=((0, 1, 2),) * 3),
 )
 

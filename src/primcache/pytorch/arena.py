@@ -23,24 +23,31 @@ class Lifetime(NamedTuple):
     size: int
     first: int
     last: int
-    """The calls that write the block, and that read it last."""
+    """The calls that write the tensor, and that read it last."""
 
 
-def lay_out(blocks: Sequence[Lifetime]) -> tuple[list[int], int]:
-    """An offset for each block, such that none overlaps another that is alive, and the total."""
-    offsets, total = [], 0
-    alive: list[tuple[int, int, int]] = []
-    for size, first, last in blocks:
-        alive = sorted(block for block in alive if block[2] >= first)
-        offset = 0
-        for begin, end, _ in alive:
-            if offset + size <= begin:
-                break
-            offset = -(-end // _ALIGNMENT) * _ALIGNMENT
-        alive.append((offset, offset + size, last))
-        offsets.append(offset)
-        total = max(total, offset + size)
-    return offsets, total
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def assign_blocks(tensors: Sequence[Lifetime]) -> list[int]:
+    """A block for each tensor, which no other has while it is alive. They come as they are written.
+
+    The choice is safe at any sizes, and these only guide it.
+    """
+    sizes: list[int] = []
+    last_reads: list[int] = []
+    chosen = []
+    for size, first, last in tensors:
+        free = [block for block, read in enumerate(last_reads) if read < first]
+        fits = [(sizes[block] < size, abs(sizes[block] - size), block) for block in free]
+        block = min(fits)[-1] if fits else len(sizes)
+        if block == len(sizes):
+            sizes.append(0)
+            last_reads.append(0)
+        sizes[block], last_reads[block] = max(sizes[block], size), last
+        chosen.append(block)
+    return chosen
 
 
 @contextmanager

@@ -78,6 +78,10 @@ def _learn(
     return make_known(binding, meta_of(out))
 
 
+def _resize(original: Binding, operands: Values, key: bytes) -> Binding:
+    return original.resized(tuple(map(operand_of, operands)), key)
+
+
 def _fall_back(binding: Binding, operands: Values, out: Tensor | None, inplace: bool) -> Tensor:
     assert binding.refusal is not None
     op, _, attributes, *_ = binding.signature
@@ -199,6 +203,7 @@ class Hooks(NamedTuple):
     watched: Callable[..., Tensor] = _watched
     unusual: Callable[..., Tensor] = _unusual
     learn: Callable[..., Known] = _learn
+    resize: Callable[..., Binding] = _resize
     differentiate: Callable[..., Tensor] = _differentiate
     fall_back: Callable[..., Tensor] = _fall_back
     check_writable: Callable[..., None] = destination.check_writable

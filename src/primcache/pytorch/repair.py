@@ -25,7 +25,7 @@ def repair(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:
     start = time.perf_counter()
     _correct(binding, operands, result)
     if listeners.active:
-        extras.leave(binding.description, extras.Extra((time.perf_counter() - start) * 1e3))
+        extras.leave(binding.describe(), extras.Extra((time.perf_counter() - start) * 1e3))
 
 
 def _correct(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:

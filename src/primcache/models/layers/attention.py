@@ -9,11 +9,12 @@ from torch.fx import Node
 
 from primcache.core.dtypes import FLOATS
 from primcache.models.graph import nodes
-from primcache.models.layers.layer import Call, Layer
+from primcache.models.layers.layer import Layer
 from primcache.ops import fusion
 from primcache.ops.attention import ATTENTION
 from primcache.pytorch import compat
 from primcache.pytorch.dispatch import call
+from primcache.pytorch.template import Call
 
 
 def attention(

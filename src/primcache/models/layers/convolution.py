@@ -12,13 +12,14 @@ from torch.fx import Node
 
 from primcache.models import registry
 from primcache.models.graph import nodes
-from primcache.models.layers.layer import Call, Layer, method_defined_as, reads_afresh
+from primcache.models.layers.layer import Derived, Layer, method_defined_as, reads_afresh
 from primcache.models.layers.opaque import autocast_dtype, layer_operator
-from primcache.models.registry import Derivation, Entry, Source
+from primcache.models.registry import Derivation, Source
 from primcache.ops import fusion
 from primcache.ops.convolution import OPERATORS, attributes_of
 from primcache.pytorch import compat
 from primcache.pytorch.packing import Precision
+from primcache.pytorch.template import Call
 
 _BY_WEIGHT_RANK = dict(enumerate(OPERATORS, start=3))
 
@@ -73,8 +74,11 @@ def convolution(
         product = convolution(input, weight, bias, geometry, precision=precision)
         normed = F.batch_norm(product, mean, variance, scale, shift, False, 0.0, eps)
         return fusion.finish(normed, residual, activation)
-    op, operands, attributes = _call(entry, input, weight, bias, geometry, norm=norm)
-    return fusion.call_fused(op, operands[:-1], attributes[:-1], activation, residual)
+    operands = (
+        (input, entry.weight, entry.bias if norm else bias) if entry else (input, weight, bias)
+    )
+    op = _BY_WEIGHT_RANK[weight.dim()]
+    return fusion.call_fused(op, operands, attributes_of(*geometry), activation, residual)
 
 
 def _source(
@@ -89,20 +93,12 @@ def _source(
 
 
 def _call(
-    entry: Entry | None,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    geometry: Sequence[Any],
-    *,
-    norm: Sequence[Any] | None = None,
-    residual: Tensor | None = None,
-    activation: str | None = None,
-    **_: object,
+    derived: Derived, input: Any, _: object, bias: Any, geometry: Sequence[Any], **options: Any
 ) -> Call:
-    parameters = (entry.weight, entry.bias if norm else bias) if entry else (weight, bias)
-    attributes = *attributes_of(*geometry), activation
-    return _BY_WEIGHT_RANK[weight.dim()], (input, *parameters, residual), attributes
+    weight, folded_bias = derived
+    operands = input, weight, folded_bias if options.get("norm") else bias, options.get("residual")
+    attributes = *attributes_of(*geometry), options.get("activation")
+    return _BY_WEIGHT_RANK[len(weight.values.shape)], operands, attributes
 
 
 def _geometry(stride: Any, padding: Any, named_padding: str | None, *rest: Any) -> tuple[Any, ...]:

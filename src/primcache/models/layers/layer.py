@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, is_grad_enabled
 from torch.fx import Node
 
-from primcache.core.operator import Operator
 from primcache.models.frozen import contents_of, refuse_gradient
 from primcache.models.registry import Derivation, Source
 from primcache.pytorch.compat import is_transforming
 from primcache.pytorch.fallback import needs_gradient
+from primcache.pytorch.template import Call
 
-Call = tuple[Operator, tuple[Any, ...], tuple[Any, ...]]
-"""An operator, its operands and its attributes."""
+Derived = tuple[Any, Any]
+"""A layer's packed weight, and any bias that was derived with it."""
 Forward = Callable[[Any, Tensor], Tensor]
 
 
@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     lower: Callable[[Node], None] | None = None
     """Puts `function` in the place of a graph's node, if that node is this layer."""
     call: Callable[..., Call] | None = None
-    """What it comes to in inference. Takes its registry entry, then the function's arguments."""
+    """What it comes to in a run. Takes what is `Derived`, then the function's arguments."""
     source: Callable[..., Source] | None = None
     """What its weight is packed from. It only regroups the arguments, so it takes nodes too."""
     is_intact: Callable[[Any], bool] | None = None

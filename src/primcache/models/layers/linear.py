@@ -15,12 +15,13 @@ from torch.fx import Node
 from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
-from primcache.models.layers.layer import Call, Layer, reads_afresh
+from primcache.models.layers.layer import Derived, Layer, reads_afresh
 from primcache.models.layers.opaque import autocast_dtype, layer_operator
-from primcache.models.registry import Derivation, Entry, Source
+from primcache.models.registry import Derivation, Source
 from primcache.ops.fusion import call_fused
 from primcache.ops.products import LINEAR
 from primcache.pytorch.packing import Precision
+from primcache.pytorch.template import Call
 
 
 def _joined_bias(*tensors: Tensor | None) -> Tensor | None:
@@ -57,7 +58,7 @@ def _source(
 
 
 def _call(
-    entry: Entry,
+    derived: Derived,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -66,7 +67,7 @@ def _call(
     activation: str | None = None,
     **__: object,
 ) -> Call:
-    return LINEAR, (input, entry.weight, bias, residual), (activation,)
+    return LINEAR, (input, derived[0], bias, residual), (activation,)
 
 
 def joined_linear(
@@ -164,7 +165,7 @@ LAYERS = (
     Layer(linear, _MODULES, _lower, _call, _source, storage=_STORAGE),
     Layer(
         joined_linear,
-        call=lambda entry, input, *_, **__: _call(entry, input, entry.weight, entry.bias),
+        call=lambda derived, input, *_, **__: _call(derived, input, *derived),
         source=_joined_source,
     ),
 )

@@ -12,11 +12,12 @@ from torch.fx import Node
 from primcache.core import settings
 from primcache.models.graph import nodes
 from primcache.models.layers import rms_styles
-from primcache.models.layers.layer import Call, Forward, Layer
+from primcache.models.layers.layer import Forward, Layer
 from primcache.ops.group_norm import group_norm
 from primcache.ops.normalization import LAYER_NORM, MODEL_RMS_NORM, layer_norm, rms_norm
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.fallback import needs_gradient
+from primcache.pytorch.template import Call
 
 _TORCH = "torch.nn.modules.normalization"
 

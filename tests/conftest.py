@@ -34,9 +34,21 @@ _DEFAULTS = {
 
 def pytest_addoption(parser):
     parser.addoption("--threads", type=int, help="torch's thread count for the whole run")
+    parser.addoption(
+        "--onednn-products", action="store_true", help="route models as on a processor with AVX-512"
+    )
+
+
+def pytest_collection_finish():
+    wanted = settings.get_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+    assert settings().max_examples == wanted.max_examples, "an import has replaced the profile"
 
 
 def pytest_configure(config):
+    if config.getoption("--onednn-products"):
+        from primcache.kernels import processor
+
+        processor.multiplies_models = lambda: False
     if threads := config.getoption("--threads"):
         import torch
 
@@ -66,3 +78,9 @@ def few_threads(fresh_state):
     import torch
 
     torch.set_num_threads(min(4, torch.get_num_threads()))
+
+
+@pytest.fixture
+def onednn_products(fresh_state, monkeypatch):
+    """A model's float32 products take the route that they have by default with AVX-512."""
+    monkeypatch.setattr("primcache.kernels.processor.multiplies_models", lambda: False)

@@ -13,7 +13,7 @@ from torch import nn
 
 import primcache
 from primcache.models.backend import compile_graph
-from primcache.pytorch.run_builder import RunBuilder
+from primcache.pytorch import template
 
 pytestmark = pytest.mark.usefixtures("few_threads")
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -317,15 +317,16 @@ def test_a_token_takes_one_run_and_builds_nothing(crossings, family, cache, call
         assert_generates(model, batch, expected, **options)
 
 
-def test_a_new_token_makes_again_only_the_calls_that_change(monkeypatch):
-    model, made, make = families.llama(), [], RunBuilder.call
+def test_a_new_token_binds_only_the_calls_that_change_and_once_for_all_layers(monkeypatch):
+    model, bound, bind = families.llama(), [], template.bind
     batch = families.batch_for(model, [5])
     expected = generate(model, batch)
     compile_forward(model)
-    monkeypatch.setattr(RunBuilder, "call", lambda *all: (made.append(all[1].name), make(*all))[1])
+    monkeypatch.setattr(
+        template, "bind", lambda *all: (bound.append(all[0][0].name), bind(*all))[1]
+    )
     assert_generates(model, batch, expected)
-    whole = 2 * (families.LAYERS * 12 + 1)
-    assert made[whole:] == ["cat", "cat", "attention"] * families.LAYERS * 4
+    assert bound == ["cat", "cat", "attention"] * 4
 
 
 @pytest.mark.parametrize(

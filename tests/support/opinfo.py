@@ -4,10 +4,14 @@ import os
 import random
 
 import torch
+from hypothesis import settings
 from torch.testing._internal.common_methods_invocations import op_db
 
 import primcache
 from primcache.ops.table import PUBLIC
+
+# Importing torch's samples has loaded a profile of its own, for every test defined after it.
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 _IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
 

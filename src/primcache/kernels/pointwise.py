@@ -12,10 +12,17 @@ from primcache.core.operator import Candidate, Number, Solution, Stage
 from primcache.core.steps import NUMBER, RESULT, Steps, Typed
 from primcache.kernels import processor
 
-_ONEDNN_WINS = ("gelu", "softplus")
-_ONEDNN_WINS_WITH_AVX512 = (
-    *_ONEDNN_WINS,
-    *("elu", "gelu_tanh", "mish", "sigmoid", "tanh", "exp", "log", "sqrt"),
+_ONEDNN_WINS = (
+    "gelu",
+    "gelu_tanh",
+    "softplus",
+    "elu",
+    "mish",
+    "sigmoid",
+    "tanh",
+    "exp",
+    "log",
+    "sqrt",
 )
 
 
@@ -50,11 +57,11 @@ class Pointwise(NamedTuple):
 
 
 def _onednn_wins(problem: Pointwise) -> bool:
-    """It is about as fast on some costly functions, where it can read the operand as it lies."""
+    """On costly functions, where it has wider vectors and can read the operand as it lies."""
     source, result = problem.operands[0], problem.result
-    names = _ONEDNN_WINS_WITH_AVX512 if library.has_avx512() else _ONEDNN_WINS
     as_it_lies = isinstance(source, Meta) and source.matches(result)
-    return problem.function.name in names and as_it_lies and library.runs(result.dtype)
+    is_costly = problem.function.name in _ONEDNN_WINS
+    return is_costly and as_it_lies and library.has_avx512() and library.runs(result.dtype)
 
 
 def _by_our_kernel(problem: Pointwise) -> Solution:

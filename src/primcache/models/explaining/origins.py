@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -29,9 +30,14 @@ class Origin(NamedTuple):
 
 def note_origins(graph: Graph) -> None:
     """A node that takes another's place inherits its ``meta``, and so its origin."""
+
+    @functools.cache  # each block of a model has the same traces
+    def lines_of(trace: str) -> tuple[tuple[str, int], ...]:
+        frames = _FRAME.findall(trace)
+        return tuple((file, int(at)) for file, at in frames if not calls.is_library(file))
+
     for node in graph.nodes:
-        frames = _FRAME.findall(node.stack_trace or "")
-        origin = Origin(tuple((file, int(at)) for file, at in frames if not calls.is_library(file)))
+        origin = Origin(lines_of(node.stack_trace or ""))
         if stack := node.meta.get("nn_module_stack"):
             key, (source, cls) = next(reversed(stack.items()))
             path = tuple(re.findall(r"\w+", _NOT_A_NAME.sub(" ", source)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -36,9 +37,14 @@ def calls(node: object, *names: str) -> bool:
         return False
     if node.op == "call_method":
         return node.target in names
-    return node.op == "call_function" and any(
-        node.target is getattr(space, name, None) for name in names for space in _NAMESPACES
-    )
+    return node.op == "call_function" and id(node.target) in _functions_named(names)
+
+
+@functools.cache
+def _functions_named(names: tuple[str, ...]) -> dict[int, object]:
+    """By identity, since a node's target need have no hash."""
+    found = (getattr(space, name, None) for name in names for space in _NAMESPACES)
+    return {id(function): function for function in found}
 
 
 def function_of(node: Node) -> Callable[..., Any]:
@@ -65,6 +71,15 @@ def hint(value: Any) -> Any:
 def form(node: object) -> Meta | None:
     """How a plain CPU tensor looked while tracing. Sizes may change later; the rest is guarded."""
     value = example(node)
+    if not isinstance(node, Node):
+        return _form_of(value)
+    known = node.meta.get("form")
+    if known is None or known[0] is not value:
+        known = node.meta["form"] = value, _form_of(value)
+    return known[1]  # type: ignore[no-any-return]
+
+
+def _form_of(value: Any) -> Meta | None:
     if not compat.is_fake(value) or value.device.type != "cpu":
         return None
     if value.layout != torch.strided or value.is_nested or not value.is_floating_point():

@@ -34,7 +34,8 @@ PROFILED := HYPOTHESIS_PROFILE=$(or $(HYPOTHESIS_PROFILE),$(PROFILE))
 # With more threads than cores, OpenMP's spinning makes a test a hundred times slower.
 PASSIVE := OMP_WAIT_POLICY=passive
 
-ROBUSTNESS := test-isa test-threads test-onednn313 test-sanitizers test-huge test-install test-lowest
+ROBUSTNESS := test-heavy test-isa test-threads test-onednn313 test-sanitizers test-huge test-install
+ROBUSTNESS += test-lowest
 # Each of these keeps one core busy, so `robustness` runs them side by side.
 LIGHT := test-memory test-allocation test-stress test-exit
 
@@ -47,7 +48,7 @@ demo: $(DEV)
 	$(BIN)/python examples/demo.py
 
 test: $(DEV)
-	$(PASSIVE) $(PYTEST) $(WORKERS)
+	$(PASSIVE) $(PYTEST) $(WORKERS) -m "not heavy"
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench
@@ -61,7 +62,13 @@ lint: $(DEV)
 robustness: $(ROBUSTNESS)
 	$(PASSIVE) $(PYTEST) $(WORKERS) $(FORM) $(LIGHT:test-%=tests/robustness/test_%.py)
 
+test-heavy: $(DEV)
+	$(PASSIVE) $(PYTEST) $(WORKERS) -m heavy
+
+MODELS := $(patsubst %,tests/models/test_%.py,backend optimization stretch freezing)
+
 test-isa: $(DEV)
+	$(PASSIVE) $(PROFILED) $(PYTEST) $(WORKERS) --onednn-products -m "not heavy" $(MODELS)
 	for isa in $(ISAS); do \
 		ONEDNN_MAX_CPU_ISA=$$isa $(PASSIVE) $(PROFILED) $(PYTEST) $(PROPERTIES) || exit; \
 	done

@@ -76,6 +76,7 @@ def test_loading_a_frozen_model_may_be_the_first_use():
     """)
 
 
+@pytest.mark.heavy
 @ORDERS
 def test_torch_export_load_opens_a_stored_program(imports):
     run_python(f"""

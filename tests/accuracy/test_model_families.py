@@ -68,6 +68,7 @@ def test_the_compile_backend_passes(case):
     assert result.onednn_calls >= len(product_names(case[0])) // 2
 
 
+@pytest.mark.heavy
 @each_precision
 def test_a_fault_in_the_first_layer_would_be_seen(case, autocast):
     first = product_names(case[0])[0]

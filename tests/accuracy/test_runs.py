@@ -213,8 +213,8 @@ def test_only_the_candidates_calls_in_onednn_are_counted():
 @pytest.mark.parametrize("training", [False, True])
 def test_an_optimized_model_is_still_held_against_torch(training):
     model, inputs = nn.Linear(2048, 32), (torch.rand(16, 2048),)
-    expected = accuracy.check(model, inputs, training=training)
     with primcache.override(strict=True):
+        expected = accuracy.check(model, inputs, training=training)
         result = accuracy.check(primcache.optimize(model), inputs, unchanged, training)
     assert result.comparisons == expected.comparisons
     assert result.onednn_calls == expected.onednn_calls > 0

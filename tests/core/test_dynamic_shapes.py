@@ -33,6 +33,7 @@ def rows_of(lengths):
     return [(2, length) for length in lengths]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("warmed", [True, False])
 def test_new_shapes_leave_the_hot_ones_of_their_family_in_the_cache(warmed):
     primcache.configure(capacity=128)
@@ -96,6 +97,7 @@ def test_without_either_cache_nothing_is_held():
     assert len(native._kernels_in_use) <= held
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
 def test_resident_memory_is_level_over_shapes_that_never_repeat(strict):
     # The first 9,000 fill every bounded table. A leaked plan would weigh several kilobytes.

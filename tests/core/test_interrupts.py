@@ -57,12 +57,13 @@ def is_free(lock):
 
 @pytest.fixture
 def living_plans(monkeypatch):
-    """Counts the plans that were built during the test, and that anything still holds."""
+    """Counts the plans with kernels of oneDNN's that were built in the test, and are still held."""
     references = []
 
     class Watched(native.Plan):
         def __init__(self, steps):
-            references.append(weakref.ref(self))
+            if steps.primitives:
+                references.append(weakref.ref(self))
             super().__init__(steps)
 
     def count():
@@ -74,9 +75,8 @@ def living_plans(monkeypatch):
 
 
 def norm(length, **settings):
-    """Its plan has a kernel of oneDNN's on either route."""
     input = torch.arange(float(length))
-    with primcache.override(**settings):
+    with primcache.override(route="onednn", **settings):
         result = primcache.layer_norm(input, (length,))
     assert torch.allclose(result, F.layer_norm(input, (length,)), atol=1e-5)
 
@@ -112,7 +112,8 @@ ACTIONS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "route"), [*((name, "fastest") for name in ACTIONS), ("a softmax", "onednn")]
+    ("name", "route"),
+    [*((name, "onednn") for name in ACTIONS), ("a softmax", "fastest"), ("a bypass", "fastest")],
 )
 def test_an_interrupt_at_any_point(name, route, living_plans, monkeypatch):
     monkeypatch.setattr(cache, "SPARE_PLANS", 2)

@@ -112,6 +112,7 @@ def stand_in(path, runtime, *flags):
     return compile_library(path, source, "-Wl,-soname,libdnnl.so.3", *flags)
 
 
+@pytest.mark.heavy
 @with_a_private_copy
 def test_the_private_copy_and_another_libdnnl_never_meet(tmp_path):
     other = stand_in(tmp_path / "libdnnl.so.3", "abort")
@@ -127,6 +128,7 @@ assert hasattr(ctypes.CDLL("libdnnl.so.3"), "work")
     assert run_python(after, **search).stdout == OURS
 
 
+@pytest.mark.heavy
 @with_a_private_copy
 def test_a_named_library_is_refused_if_it_would_bind_to_another(tmp_path):
     named, other = (stand_in(tmp_path / name, "abort") for name in ("named.so", "other.so"))

@@ -36,6 +36,7 @@ _PRODUCTS = """
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "setting",
     ["OMP_THREAD_LIMIT=1", "OMP_THREAD_LIMIT=2", "OMP_DYNAMIC=true", "OMP_MAX_ACTIVE_LEVELS=0"],

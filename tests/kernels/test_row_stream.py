@@ -24,7 +24,7 @@ from torch import nn
 import primcache
 from primcache.models.layers import linear as layer
 
-pytestmark = pytest.mark.usefixtures("few_threads")
+pytestmark = pytest.mark.usefixtures("few_threads", "onednn_products")
 
 WIDEST_BLOCK = 64
 

@@ -23,9 +23,17 @@ from support.outcomes import ISAS, assert_ran_in_onednn, on_route, onednn_runs
 from torch import nn
 
 import primcache
+from primcache.core import library
 
 halves = st.sampled_from([torch.bfloat16, torch.float16])
 isas = st.sampled_from(ISAS)
+
+
+def assert_ours_unless_onednn_has(event, dtype, name="widened"):
+    if onednn_runs(dtype):
+        assert_ran_in_onednn(event)
+    else:
+        assert event.impl == f"primcache:{name}", event
 
 
 @contextmanager
@@ -33,10 +41,7 @@ def by_ours_unless_onednn_has(dtype, name="widened"):
     with primcache.record() as recording, poisoned_results():
         yield
     (event,) = recording.events
-    if onednn_runs(dtype):
-        assert_ran_in_onednn(event)
-    else:
-        assert event.impl == f"primcache:{name}", event
+    assert_ours_unless_onednn_has(event, dtype, name)
 
 
 @given(halves, isas, st.tuples(sides, sides, sides), st.tuples(*[st.booleans()] * 4), activations)
@@ -87,8 +92,14 @@ def test_convolution(dtype, form, options, activation):
     geometry = {"stride": stride, "padding": window // 2}
     residual = torch.randn_like(F.conv2d(input, weight, **geometry)) if has_residual else None
     options = {**geometry, "activation": activation, "residual": residual}
-    with by_ours_unless_onednn_has(stored):
+    with primcache.record() as recording, poisoned_results():
         actual = primcache.conv2d(input, given, bias, **options)
+    (event,) = recording.events
+    if event.reason == "reference-kernel":
+        assert not library.has_avx2(), "only below AVX2 does oneDNN lack a kernel for some of these"
+        assert_matches(actual, by_torch("conv2d", input, weight, bias, **options))
+        return
+    assert_ours_unless_onednn_has(event, stored)
     assert_product(actual, "conv2d", input, weight, bias, length=channels * window**2, **options)
     if given is not weight and not onednn_runs(stored):
         assert given.nbytes <= 2 * 64 * max(channels, 16) * window**2 * 4 / 3
@@ -106,17 +117,6 @@ def test_special_values_land_where_eager_has_them(dtype, name, activation, speci
         actual = getattr(primcache, name)(input, primcache.pack(weight), activation=activation)
     exact = by_torch(name, input.double(), weight.double(), activation=activation)
     assert_same_specials(actual, exact)
-
-
-@given(halves, st.booleans(), sides, st.sampled_from([0.0, 1000.0]))
-def test_layer_norm(dtype, has_wide_parameters, length, mean):
-    input = (torch.randn(5, 3 * length) + mean).to(dtype)
-    weight, bias = torch.randn(2, 3 * length).to(torch.float32 if has_wide_parameters else dtype)
-    operands = input, input.shape[1:], weight, bias
-    with by_ours_unless_onednn_has(dtype):
-        actual = primcache.layer_norm(*operands)
-    exact = F.layer_norm(input.double(), operands[1], weight.double(), bias.double())
-    assert_matches(actual, F.layer_norm(*operands), exact)
 
 
 def test_gradients_under_autocast():

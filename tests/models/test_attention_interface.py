@@ -122,12 +122,13 @@ def test_it_compiles_whole(attention, compile_model):
     assert_same(compile_model(primcache.optimize(model))(**batch).logits, expected)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "imports",
     [
         "import primcache; assert not {'torch', 'transformers'} & sys.modules.keys()",
-        pytest.param("import transformers.modeling_utils, primcache", marks=pytest.mark.long),
-        pytest.param("import transformers.masking_utils, primcache", marks=pytest.mark.long),
+        "import transformers.modeling_utils, primcache",
+        "import transformers.masking_utils, primcache",
     ],
 )
 def test_the_name_is_known_whatever_is_imported_first(imports):

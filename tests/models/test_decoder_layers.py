@@ -283,9 +283,6 @@ def compile_forward(model):
     return graphs
 
 
-_long = pytest.mark.long
-
-
 @pytest.mark.parametrize(
     ("family", "cache", "calls"),
     [
@@ -295,10 +292,10 @@ _long = pytest.mark.long
         (families.gemma, "static", 12),
         (families.mistral, "dynamic", 12),
         (families.phi, "dynamic", 11),
-        pytest.param(families.qwen2, "dynamic", 12, marks=_long),
-        pytest.param(families.qwen3, "static", 14, marks=_long),
-        pytest.param(families.gemma, "dynamic", 12, marks=_long),
-        pytest.param(families.phi, "static", 11, marks=_long),
+        pytest.param(families.qwen2, "dynamic", 12, marks=pytest.mark.heavy),
+        pytest.param(families.qwen3, "static", 14, marks=pytest.mark.heavy),
+        pytest.param(families.gemma, "dynamic", 12, marks=pytest.mark.heavy),
+        pytest.param(families.phi, "static", 11, marks=pytest.mark.heavy),
     ],
 )
 def test_a_token_takes_one_run_and_builds_nothing(crossings, family, cache, calls):
@@ -334,7 +331,7 @@ def test_a_new_token_binds_only_the_calls_that_change_and_once_for_all_layers(mo
     [
         family
         if family in (families.qwen2, families.t5, families.whisper)
-        else pytest.param(family, marks=_long)
+        else pytest.param(family, marks=pytest.mark.heavy)
         for family in families.GENERATORS
     ],
 )
@@ -355,7 +352,7 @@ def test_an_encoders_layers_take_one_run(compile_model, crossings, family):
     assert max(crossings) >= families.LAYERS * 7
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 def test_gradients_are_eagers(compile_model):
     model = families.llama()
     batch, weight = families.batch_for(model), model.model.layers[0].input_layernorm.weight

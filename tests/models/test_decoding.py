@@ -13,7 +13,7 @@ from torch import nn
 import primcache
 from primcache.pytorch.run_builder import RunBuilder
 
-pytestmark = pytest.mark.usefixtures("few_threads")
+pytestmark = pytest.mark.usefixtures("few_threads", "onednn_products")
 
 
 class Block(nn.Module):

@@ -130,7 +130,7 @@ def test_under_strict_attention_and_rms_norms_stay_with_the_model(family):
     assert operators_of(recording).keys() - {"gelu"} == {"linear"}
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("kind", "name"),
     [

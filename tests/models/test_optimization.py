@@ -102,8 +102,9 @@ def test_a_copy_is_optimised_and_has_its_own_weights(duplicate):
         expected = model(input)
         twin = duplicate(model)
         model[3].weight.zero_()
-        with in_onednn(4):
+        with primcache.record() as recording:
             assert torch.equal(twin(input), expected)
+    assert [event.outcome for event in recording.events] == ["hit"] * 4
 
 
 def test_a_stored_model_of_format_1_opens():

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from support import small_models
 from support.outcomes import in_onednn
@@ -89,6 +90,7 @@ _DISTRIBUTED = """
 """
 
 
+@pytest.mark.heavy
 def test_two_process_distributed_data_parallel(tmp_path):
     def run(rank):
         store = (tmp_path / "store").as_uri()
@@ -100,6 +102,7 @@ def test_two_process_distributed_data_parallel(tmp_path):
         assert list(pool.map(run, (0, 1))) == [6 * 3 + 4 * (3 + 3)] * 2
 
 
+@pytest.mark.heavy
 def test_memory_is_level_over_2000_requests():
     finished = run_python("""
         import os, random, torch, primcache

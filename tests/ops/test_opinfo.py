@@ -105,6 +105,7 @@ def _overwrites(sample):
     return sample.kwargs.get("inplace", False)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("info", "dtype", "route"), list(_cases()))
 def test_reference_inputs(info, dtype, route):
     samples = list(info.reference_inputs("cpu", dtype))

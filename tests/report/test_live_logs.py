@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from support.verbose_commands import primcache
 from support.verbose_logs import kinds, only
 
@@ -38,6 +39,7 @@ def test_torch_convolutions_of_changing_width(tmp_path):
     assert finding["dimensions"] == [{"name": "width", "min": 40, "max": 69, "distinct": 30}]
 
 
+@pytest.mark.heavy
 def test_torch_stops_thrashing_at_the_advised_capacity(tmp_path):
     code = TORCH + "convolve(list(range(40, 52)) * 4)"
     finding = only(run(tmp_path, code, ONEDNN_PRIMITIVE_CACHE_CAPACITY="8"), "thrashing")
@@ -96,6 +98,7 @@ def test_nobody_is_told_to_pad_for_a_kernel_that_builds_nothing(tmp_path):
     assert "build" not in finding["summary"]
 
 
+@pytest.mark.heavy
 def test_both_of_primcaches_caches_stop_thrashing_at_the_advised_capacities(tmp_path):
     code = PRIMCACHE + "primcache.configure(route='onednn'); softmax(list(range(10, 22)) * 4)"
     small = {"PRIMCACHE_CAPACITY": "4", "PRIMCACHE_ONEDNN_CAPACITY": "4"}

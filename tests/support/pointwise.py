@@ -30,9 +30,8 @@ EVERY_ROUTE = ["onednn", "fastest", *(isa for isa in ISAS if isa != "avx2")]
 """oneDNN, the default settings, and each other build of our kernels."""
 ROUTES = st.sampled_from(["onednn", "fastest", *EVERY_ROUTE])
 OWN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MAY_STAY_IN_ONEDNN = ["gelu", "softplus"]
-if library.has_avx512():
-    _MAY_STAY_IN_ONEDNN += ["elu", "mish", "sigmoid", "tanh", "exp", "log", "sqrt"]
+_COSTLY = ["gelu", "softplus", "elu", "mish", "sigmoid", "tanh", "exp", "log", "sqrt"]
+_MAY_STAY_IN_ONEDNN = _COSTLY if library.has_avx512() else []
 
 # Values that oneDNN takes, by the attribute's name in the operator table.
 _ATTRIBUTES = {
@@ -78,16 +77,28 @@ class Call(NamedTuple):
             length = eager.shape[keywords["dim"]] if eager.dim() else 1
             tolerances = softmax_tolerances(eager.dtype, length, log=self.name == "log_softmax")
         exact = Call(self.name, tuple(map(in_float64, operands)), keywords).eager()
-        return Answer(eager, exact, tolerances)
+        return Answer(eager, exact, tolerances, self._where_eager_has_two_answers(eager))
+
+    def _where_eager_has_two_answers(self, eager):
+        """In 16 bits, ``alpha * other`` overflows in eager's scalar loop and not its vector one."""
+        if self.name not in ("add", "sub") or eager.itemsize != 2:
+            return None
+        scaled = torch.as_tensor(self.operands[1]).to(eager.dtype) * self.keywords.get("alpha", 1)
+        return scaled.isinf().expand(eager.shape)
 
 
 class Answer(NamedTuple):
     eager: torch.Tensor
     exact: torch.Tensor | None
     tolerances: dict
+    may_be_exact: torch.Tensor | None = None
 
     def check(self, actual, check_format=True):
-        assert_matches(actual, self.eager, self.exact, **self.tolerances, check_format=check_format)
+        eager = self.eager
+        if self.may_be_exact is not None and actual.shape == eager.shape:
+            is_exact = self.may_be_exact & (actual == self.exact.to(eager.dtype))
+            eager = torch.empty_like(eager).copy_(torch.where(is_exact, actual, eager))
+        assert_matches(actual, eager, self.exact, **self.tolerances, check_format=check_format)
 
 
 def plain_call(name, *operands):

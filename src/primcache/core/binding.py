@@ -91,10 +91,12 @@ class Binding:
         _require_sizes([self.problem.result, *metas])
 
         # Not the exception itself, whose traceback would keep the caller's tensors in a cycle.
-        refusal = "unimplemented", "no kernel takes this call"
+        refusal = None
         for candidate in op.candidates:
             try:
                 if candidate.name == "onednn":
+                    if refusal and not library.runs(dtype):  # the widened call's is the true cause
+                        continue
                     library.require(dtype)
                 elif keeps_to_onednn:
                     continue
@@ -110,7 +112,7 @@ class Binding:
                 family = op.name, threads, attributes, self.problem.family, forms
                 self.family = _digest(repr(family))
                 return
-        raise Unsupported(*refusal)
+        raise Unsupported(*refusal or ("unimplemented", "no kernel takes this call"))
 
     def _adopt(self, candidate: Candidate) -> None:
         if candidate.solve is None:

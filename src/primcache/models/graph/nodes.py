@@ -76,7 +76,7 @@ def form(node: object) -> Meta | None:
     known = node.meta.get("form")
     if known is None or known[0] is not value:
         known = node.meta["form"] = value, _form_of(value)
-    return known[1]  # type: ignore[no-any-return]
+    return known[1]
 
 
 def _form_of(value: Any) -> Meta | None:

@@ -30,11 +30,12 @@ endif()
 set_source_files_properties(onednn/library.cpp PROPERTIES
   COMPILE_DEFINITIONS "PC_PRIVATE_LIBRARY=\"${private_library}\"")
 
+file(GLOB api CONFIGURE_DEPENDS api/*.h)
 set(binding "${CMAKE_CURRENT_BINARY_DIR}/binding.c")
 add_custom_command(
   OUTPUT "${binding}"
   COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/python/emit_binding.py" "${binding}"
-  DEPENDS python/emit_binding.py python/primcache.h)
+  DEPENDS python/emit_binding.py python/primcache.h ${api})
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

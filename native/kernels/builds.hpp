@@ -3,7 +3,7 @@
 
 #include "runtime/step.hpp"
 
-// A kernel NAME has the struct pc_NAME and the function pc_add_NAME in primcache.h.
+// A kernel NAME has the struct pc_NAME and the function pc_add_NAME in a header of api/.
 // clang-format off
 #define PC_FOR_EACH_KERNEL(each) \
     each(attention) each(convert) each(group_norm) each(layer_norm) each(moments) each(pack) \

@@ -25,7 +25,7 @@ from primcache.core.operator import (
     Stage,
     tensor_meta,
 )
-from primcache.core.steps import MOST_BYTES
+from primcache.core.primitive import MOST_BYTES
 from primcache.observe import calls
 
 

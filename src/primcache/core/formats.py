@@ -5,20 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from primcache.core import native
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32, INT8, DType
 from primcache.core.layout import Meta
-from primcache.core.steps import (
-    LAID_OUT,
-    RESULT,
-    Convert,
-    Copy,
-    Matrix,
-    Onednn,
-    Pack,
-    Place,
-    Primitive,
-    Steps,
-)
+from primcache.core.primitive import LAID_OUT, Primitive
+from primcache.core.steps import RESULT, Convert, Copy, Matrix, Onednn, Pack, Place
 
 
 class WeightFormat(NamedTuple):

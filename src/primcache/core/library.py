@@ -15,7 +15,7 @@ from primcache.core import native, settings
 from primcache.core.dtypes import FLOAT32, FLOATS, DType
 from primcache.core.errors import Unsupported
 from primcache.core.layout import Meta
-from primcache.core.steps import Algorithm, Primitive
+from primcache.core.primitive import Algorithm, Primitive
 
 _SONAME = "libdnnl.so.3"
 _VARIABLE = "PRIMCACHE_DNNL_LIBRARY"

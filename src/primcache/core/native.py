@@ -11,10 +11,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import primcache._native as _native
+from primcache.core.collector import Steps
 from primcache.core.dtypes import BOOL, FLOAT32, FLOATS, INT8, INT32, UINT8, DType
 from primcache.core.errors import Unsupported
 from primcache.core.layout import Meta
-from primcache.core.steps import RESULT, Algorithm, Finish, Matrix, Primitive, Steps, Typed
+from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.steps import RESULT, Finish, Matrix, Typed
 
 ffi, lib = _native.ffi, _native.lib
 EXTENSION_PATH: str = _native.__file__

@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from primcache.core.collector import Steps
 from primcache.core.dtypes import DType
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Dims, Meta
-from primcache.core.steps import Steps
 
 
 class Number(NamedTuple):

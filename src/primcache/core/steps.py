@@ -1,65 +1,12 @@
-"""Plain records of what a plan does. Their fields mirror ``native/python/primcache.h``."""
+"""A record for each kind of step in a plan. Their fields mirror the structs in ``native/api``."""
 
 from __future__ import annotations
 
-import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from primcache.core.dtypes import FLOAT32, DType
 from primcache.core.layout import Dims, Meta
-
-MOST_BYTES = 2**31 - 1
-"""In one tensor: some of oneDNN's kernels keep byte offsets in 32 bits."""
-
-RUN_TIME = -1
-"""A size or stride that a oneDNN kernel learns only when it runs."""
-
-Kind = Literal[
-    "eltwise",
-    "binary",
-    "softmax",
-    "layer_norm",
-    "matmul",
-    "inner_product",
-    "convolution",
-    "max_pool",
-    "reorder",
-]
-Watch = Literal["nothing", "filters", "decides"]
-
-
-class Algorithm(NamedTuple):
-    name: str = ""
-    alpha: float = 0.0
-    beta: float = 0.0
-
-
-LAID_OUT = Meta((), (), FLOAT32)
-
-
-class Primitive(NamedTuple):
-    """Everything that determines one of oneDNN's kernels."""
-
-    kind: Kind
-    threads: int
-    source: Meta
-    result: Meta
-    """A reorder has `layout_of` in the place of either that is `LAID_OUT`."""
-    weights: Meta | None = None
-    bias: Meta | None = None
-    residual: Meta | None = None
-    algorithm: Algorithm = Algorithm()
-    scale: float = 1.0
-    epsilon: float = 0.0
-    reads_moments: bool = False
-    window: Dims = ()
-    strides: Dims = ()
-    dilations: Dims = ()
-    pad_before: Dims = ()
-    pad_after: Dims = ()
-    choose_layout: bool = False
-    layout_of: Primitive | None = None
-    skip: int = 0
+from primcache.core.primitive import Primitive
 
 
 class Place(NamedTuple):
@@ -333,53 +280,3 @@ class Rescale(NamedTuple):
 _Move = Copy | IndexedCopy | Fill | Mask | Convert | Pack
 _Kernel = Softmax | Rotary | Pointwise | Moments | Stream | Winograd | Product | Quantize | Rescale
 Step = Onednn | CheckMoments | _Move | _Kernel | Attention | LayerNorm | RmsNorm | GroupNorm
-
-
-class Guard(NamedTuple):
-    """The inputs on which a oneDNN kernel agrees with torch; results for the rest are repaired.
-
-    NaN is always outside. `flagged` says that the processor raises its invalid-operation flag for
-    every input that needs repair, which spares a call that is not in place from reading them twice.
-    """
-
-    low: float = -math.inf
-    high: float = math.inf
-    tiny: float = 0.0
-    flagged: bool = False
-
-
-class Steps:
-    """Collects all that a plan is built from. A digest of its attributes is the plan's key."""
-
-    def __init__(self, *steps: Step) -> None:
-        self.items: list[Step] = list(steps)
-        self.scans: list[tuple[Place, Meta, Guard]] = []
-        self.watch: Watch = "nothing"
-        self.slots: dict[int, Meta] = {}
-        self.scratch_bytes = 0
-
-    def add(self, step: Step) -> None:
-        self.items.append(step)
-
-    def slot(self, index: int, meta: Meta | None) -> Place:
-        """Declares what a call passes as an operand, or as `RESULT.slot`."""
-        if meta is None:
-            return ABSENT
-        self.slots[index] = meta
-        return Place(index)
-
-    def scratch(self, count: int) -> Place:
-        place = SCRATCH.after(self.scratch_bytes)
-        self.scratch_bytes += -(-count // 64) * 64
-        return place
-
-    def guard(self, place: Place, meta: Meta, guard: Guard | None) -> None:
-        """Has each call look for values outside `guard` in the dense tensor at `place`."""
-        if guard is not None:
-            self.scans.append((place, meta, guard))
-            if guard.flagged:
-                self.watch = "filters"
-
-    @property
-    def primitives(self) -> list[Primitive]:
-        return [kernel for step in self.items if (kernel := getattr(step, "kernel", None))]

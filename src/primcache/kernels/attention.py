@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from primcache.core import steps
+from primcache.core.collector import Steps
 from primcache.core.errors import require
 from primcache.core.layout import Dims, Meta, coalesce
 from primcache.core.operator import Candidate, Solution
-from primcache.core.steps import Steps
 from primcache.kernels import processor
 
 _OUTER_DIMS = 4

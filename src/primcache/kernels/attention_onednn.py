@@ -8,24 +8,13 @@ import operator
 from typing import Any, NamedTuple
 
 from primcache.core import library, settings
+from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import BOOL, FLOAT32, LARGEST
 from primcache.core.errors import Unsupported
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution, Stage
-from primcache.core.steps import (
-    MOST_BYTES,
-    RESULT,
-    Algorithm,
-    Copy,
-    Fill,
-    Grid,
-    Guard,
-    Mask,
-    Onednn,
-    Place,
-    Primitive,
-    Steps,
-)
+from primcache.core.primitive import MOST_BYTES, Algorithm, Primitive
+from primcache.core.steps import RESULT, Copy, Fill, Grid, Mask, Onednn, Place
 from primcache.kernels import processor
 from primcache.kernels.attention import Attention, declare_slots
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from primcache.core import native
+from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.layout import Meta, coalesce
 from primcache.core.operator import Candidate, Number, Operand, Solution, Stage
-from primcache.core.steps import NUMBER, RESULT, Algorithm, Guard, Onednn, Primitive, Steps
+from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.steps import NUMBER, RESULT, Onednn
 from primcache.kernels import pointwise, processor
 from primcache.kernels.pointwise import Function, Pointwise
 from primcache.kernels.quirks import NO_NAN

@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from primcache.core.collector import Steps
 from primcache.core.dtypes import DType
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Dims, Meta, channels_last_order, coalesce
 from primcache.core.operator import Packed, Solution, Stage
-from primcache.core.steps import RESULT, Copy, Grid, Onednn, Place, Primitive, Steps
+from primcache.core.primitive import Primitive
+from primcache.core.steps import RESULT, Copy, Grid, Onednn, Place
 from primcache.kernels import processor, quirks
 from primcache.kernels.epilogue import Epilogue
 from primcache.kernels.pointwise import Function

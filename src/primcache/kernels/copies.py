@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from primcache.core.collector import Steps
 from primcache.core.errors import require
 from primcache.core.layout import Dims, Meta, coalesce
 from primcache.core.operator import Candidate, Solution
-from primcache.core.steps import RESULT, Copy, Grid, IndexedCopy, Place, Steps
+from primcache.core.steps import RESULT, Copy, Grid, IndexedCopy, Place
 
 _LOOPS = len(Grid().sizes)
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 
 from primcache.core import native
+from primcache.core.collector import Steps
 from primcache.core.errors import Unsupported
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta, channels_last_order
 from primcache.core.operator import Candidate, Packed, Solution, stage_unless_matching
-from primcache.core.steps import Algorithm, Onednn, Place, Primitive, Steps
+from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.steps import Onednn, Place
 from primcache.kernels import quirks
 from primcache.kernels.convolution import Convolution, Filter
 from primcache.kernels.epilogue import Epilogue

@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import LARGEST, SMALLEST_NORMAL
 from primcache.core.errors import require
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
-from primcache.core.steps import RESULT, Algorithm, Guard, Onednn, Primitive, Steps
+from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.steps import RESULT, Onednn
 from primcache.kernels import pointwise, processor, quirks
 from primcache.kernels.pointwise import Function, Pointwise
 from primcache.kernels.quirks import FINITE, NO_NAN

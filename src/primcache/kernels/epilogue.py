@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.layout import Meta
-from primcache.core.steps import Algorithm, Onednn, Place, Primitive, Steps
+from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.steps import Onednn, Place
 
 
 class Epilogue(NamedTuple):

@@ -6,9 +6,10 @@ import math
 from typing import NamedTuple
 
 from primcache.core import steps
+from primcache.core.collector import Steps
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
-from primcache.core.steps import RESULT, Steps
+from primcache.core.steps import RESULT
 from primcache.kernels import processor
 
 

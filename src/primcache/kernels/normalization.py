@@ -6,21 +6,13 @@ import math
 from typing import NamedTuple
 
 from primcache.core import steps
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution, Stage, stage_unless_matching
-from primcache.core.steps import (
-    ABSENT,
-    RESULT,
-    CheckMoments,
-    Moments,
-    Onednn,
-    Place,
-    Primitive,
-    Steps,
-    Typed,
-)
+from primcache.core.primitive import Primitive
+from primcache.core.steps import ABSENT, RESULT, CheckMoments, Moments, Onednn, Place, Typed
 from primcache.kernels import processor
 
 _MOST_SUMMED_BY_ONEDNN = 1024

@@ -6,15 +6,16 @@ No method builds a kernel for a new row count, beyond oneDNN's fixed set of tile
 from __future__ import annotations
 
 from primcache.core import library, native, settings
+from primcache.core.collector import Steps
 from primcache.core.dtypes import BFLOAT16, FLOAT32, HALVES, INT8, INT32, UINT8
 from primcache.core.formats import WeightFormat
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution
+from primcache.core.primitive import RUN_TIME
 from primcache.core.steps import (
     ABSENT,
     RESULT,
-    RUN_TIME,
     Convert,
     Finish,
     Matrix,
@@ -22,7 +23,6 @@ from primcache.core.steps import (
     Product,
     Quantize,
     Rescale,
-    Steps,
 )
 from primcache.kernels import processor, quirks
 from primcache.kernels.epilogue import Epilogue

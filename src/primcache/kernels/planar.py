@@ -6,11 +6,13 @@ channels-last image does, so the public convolutions, which keep one for all inp
 
 from __future__ import annotations
 
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Packed, Solution
-from primcache.core.steps import RESULT, Onednn, Primitive, Steps
+from primcache.core.primitive import Primitive
+from primcache.core.steps import RESULT, Onednn
 from primcache.kernels import processor
 from primcache.kernels.convolution import Convolution
 from primcache.kernels.epilogue import Epilogue

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from primcache.core import library, steps
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32, DType
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Number, Solution, Stage
-from primcache.core.steps import NUMBER, RESULT, Steps, Typed
+from primcache.core.steps import NUMBER, RESULT, Typed
 from primcache.kernels import processor
 
 _ONEDNN_WINS = (

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import LARGEST
 from primcache.core.layout import Dims, Meta, channels_last_order
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
-from primcache.core.steps import RESULT, Guard, Onednn, Primitive, Steps
+from primcache.core.primitive import Primitive
+from primcache.core.steps import RESULT, Onednn
 from primcache.kernels import processor
 
 # oneDNN drops a NaN, and starts each maximum from the lowest finite number.

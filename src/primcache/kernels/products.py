@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from primcache.core.collector import Steps
 from primcache.core.dtypes import DType
 from primcache.core.errors import require
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Packed, Solution, Stage, stage_unless_matching
-from primcache.core.steps import RESULT, Onednn, Place, Primitive, Steps
+from primcache.core.primitive import Primitive
+from primcache.core.steps import RESULT, Onednn, Place
 from primcache.kernels import processor, quirks
 from primcache.kernels.pointwise import Function
 from primcache.kernels.row_product import RowProduct, WeightForm

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from primcache.core import library, native
+from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import FLOAT32, LARGEST
 from primcache.core.layout import Meta
-from primcache.core.steps import Guard, Place, Primitive, Steps
+from primcache.core.primitive import Primitive
+from primcache.core.steps import Place
 
 FINITE = Guard(-LARGEST, LARGEST)
 NO_NAN = Guard(flagged=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from primcache.core import steps
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
-from primcache.core.steps import RESULT, Steps, Typed
+from primcache.core.steps import RESULT, Typed
 from primcache.kernels import processor
 from primcache.kernels.normalization import rows_stage
 

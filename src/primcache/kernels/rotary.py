@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from primcache.core import steps
+from primcache.core.collector import Steps
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution
 from primcache.kernels import processor
@@ -33,7 +34,7 @@ def _by_our_kernel(problem: Rotary) -> Solution:
         return Meta(shape, meta.strides_in(shape), meta.dtype)
 
     step = steps.Rotary(processor.isa(), problem.threads, *map(broadcast, problem[:4]))
-    return Solution(steps.Steps(step))
+    return Solution(Steps(step))
 
 
 CANDIDATES = (Candidate("primcache:rotary", _by_our_kernel),)

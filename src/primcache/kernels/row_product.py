@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from primcache.core import native
+from primcache.core.collector import Steps
 from primcache.core.dtypes import DType
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
-from primcache.core.steps import RUN_TIME, Copy, Fill, Onednn, Place, Primitive, Steps
+from primcache.core.primitive import RUN_TIME, Primitive
+from primcache.core.steps import Copy, Fill, Onednn, Place
 from primcache.kernels import processor
 from primcache.kernels.epilogue import Epilogue
 

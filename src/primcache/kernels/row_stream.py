@@ -7,10 +7,11 @@ it more slowly than MKL's for Intel's processors, which eager uses there.
 from __future__ import annotations
 
 from primcache.core import native
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution
-from primcache.core.steps import RESULT, Steps, Stream
+from primcache.core.steps import RESULT, Stream
 from primcache.kernels import processor
 from primcache.kernels.products import Rows
 

@@ -6,12 +6,14 @@ import math
 from typing import NamedTuple
 
 from primcache.core import native, steps
+from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import BOOL, FLOAT32, LARGEST, DType
 from primcache.core.errors import require
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution, Stage, stage_unless_matching
-from primcache.core.steps import NUMBER, RESULT, Algorithm, Guard, Onednn, Primitive, Steps, Typed
+from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.steps import NUMBER, RESULT, Onednn, Typed
 from primcache.kernels import processor
 
 # For a row with NaN or +inf, oneDNN gives one NaN and zeros, where torch gives all NaN.

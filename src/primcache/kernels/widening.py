@@ -9,10 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 from primcache.core import library
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32, HALVES, DType
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Packed, Solution
-from primcache.core.steps import RESULT, Convert, Place, Step, Steps
+from primcache.core.steps import RESULT, Convert, Place, Step
 from primcache.kernels import processor
 
 _WEIGHT = 1

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Packed, Solution
-from primcache.core.steps import Finish, Matrix, Place, Product, Steps, Windows
+from primcache.core.steps import Finish, Matrix, Place, Product, Windows
 from primcache.kernels import processor
 from primcache.kernels.convolution import Convolution
 

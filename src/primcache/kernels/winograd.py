@@ -7,11 +7,13 @@ convolutions never use it.
 from __future__ import annotations
 
 from primcache.core import library, native
+from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Packed, Solution
-from primcache.core.steps import Algorithm, Place, Primitive, Steps, Winograd
+from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.steps import Place, Winograd
 from primcache.kernels import processor
 from primcache.kernels.convolution import Convolution
 

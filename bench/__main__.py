@@ -17,11 +17,13 @@ if __name__ == "__main__":
             "attention",
             "cache",
             "memory",
+            "weight_check",
             "precision",
             "decoding",
             "log_reading",
         )
     ]
     chart.draw(models.main([]), machine(), Path(__file__).parents[1] / "docs" / "speed.svg")
-    models.main(["--mkl-as-on-intel", "--engines", "primcache.optimize", "primcache backend"])
+    ours = "primcache.optimize", "primcache backend"
+    models.main(["--mkl-as-on-intel", "--brief", "--engines", *ours])
     sys.exit(any(statuses))

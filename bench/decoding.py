@@ -21,7 +21,8 @@ import transformers
 import primcache
 from bench import llama_cpp, text
 from bench.harness import machine, print_table
-from bench.models import SETTLE_SECONDS
+from bench.worker import settle
+from examples.compile_one_block import compile_blocks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 16, 48
@@ -91,6 +92,7 @@ ENGINES: dict[str, Callable[[Path], Request]] = {
     "eager": lambda _: _generating(_model()),
     "primcache.optimize": _optimize,
     "primcache backend": _backend,
+    "primcache backend, one block": lambda _: _generating(compile_blocks(_model())),
     "CTranslate2": partial(_ctranslate2, dtype="float32"),
     "llama.cpp": partial(_llama_cpp, dtype="float32"),
     "primcache.optimize, bfloat16 model": partial(_optimize, dtype=torch.bfloat16),
@@ -112,6 +114,13 @@ def _serve(engine: str, folder: Path) -> tuple[float, list[int] | None]:
     return _prepared(engine, folder)()
 
 
+def _start(engine: str, folder: Path) -> tuple[float, Any]:
+    """Its seconds include loading, and any conversion or tracing."""
+    start = time.perf_counter()
+    _, tokens = _serve(engine, folder)
+    return time.perf_counter() - start, tokens
+
+
 def _agreement(tokens: list[int] | None, eagers: list[int]) -> str:
     if tokens is None:
         return ""
@@ -130,22 +139,31 @@ def main() -> None:
     pools = {name: ProcessPoolExecutor(1, context) for name in ("eager", *chosen.engines)}
     seconds: dict[str, list[float]] = {name: [] for name in pools}
     with tempfile.TemporaryDirectory() as folder:
-        warming = {name: pool.submit(_serve, name, Path(folder)) for name, pool in pools.items()}
-        tokens: dict[str, Any] = {name: each.result()[1] for name, each in warming.items()}
+        first = {
+            name: pool.submit(_start, name, Path(folder)).result() for name, pool in pools.items()
+        }
         for _ in range(chosen.rounds):
             for name, pool in pools.items():
-                time.sleep(SETTLE_SECONDS)
+                settle()
                 seconds[name].append(pool.submit(_serve, name, Path(folder)).result()[0])
     rows = (
         (
             name,
             statistics.median(a / b for a, b in zip(seconds["eager"], times, strict=True)),
             NEW_TOKENS / statistics.median(times),
-            _agreement(tokens[name], tokens["eager"]),
+            first[name][0],
+            _agreement(first[name][1], first["eager"][1]),
         )
         for name, times in seconds.items()
     )
-    print_table(MODEL, ["engine", "speed-up", "tokens/s", "first tokens that are eager's"], rows)
+    header = [
+        "engine",
+        "over eager",
+        "tokens/s",
+        "first result, s",
+        "first tokens that are eager's",
+    ]
+    print_table(MODEL, header, rows)
 
 
 if __name__ == "__main__":

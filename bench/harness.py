@@ -79,5 +79,8 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     for row in (header, ["---"] * len(header)):
         print("|", " | ".join(row), "|")
     for row in rows:
-        cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
-        print("|", " | ".join(cells), "|", flush=True)
+        print("|", " | ".join(map(_spelled, row)), "|", flush=True)
+
+
+def _spelled(cell: object) -> str:
+    return "" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell)

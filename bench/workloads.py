@@ -19,14 +19,21 @@ _MINILM, _DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/dis
 
 @dataclass
 class Workload:
-    model: nn.Module
+    """It pickles, and holds no model: a peer that runs an export never loads one."""
+
+    model_class: type[nn.Module]
     requests: list[Any]
     serve: Callable[[Run, Any], Tensor]
     """Answers one request, with whatever runs the model."""
     example: tuple[Any, ...]
     dynamic_dims: Any
     """For each of `example`'s tensors, the dimensions that an export must leave open."""
+    unseen: list[list[Any]]
+    """Passes of requests, each with shapes that no earlier request has."""
     gives_logits: bool = False
+
+    def load(self) -> nn.Module:
+        return self.model_class().eval()
 
 
 class _Encoder(nn.Module):
@@ -68,51 +75,71 @@ def _embed(run: Run, batch: tuple[Tensor, Tensor]) -> Tensor:
     return (run(*batch)[0].float() * kept).sum(1) / kept.sum(1)
 
 
-def _texts(count: int) -> list[Tensor]:
+def _texts(lengths: Sequence[int]) -> list[Tensor]:
     tokens, generator = text.tokens(_MINILM), random.Random(0)
-    lengths = generator.choices(range(10, 129), k=count)
     return [tokens[(start := generator.randrange(len(tokens) - n)) : start + n] for n in lengths]
 
 
+def _in_passes(requests: list[Any], length: int = 8) -> list[list[Any]]:
+    return [requests[at : at + length] for at in range(0, len(requests), length)]
+
+
 def minilm() -> Workload:
-    texts = [(each[None].clone(), torch.ones(1, len(each)).long()) for each in _texts(60)]
-    return Workload(_Encoder(), texts, _embed, texts[0], ([1], [1]))
+    generator, every_length = random.Random(0), range(10, 129)
+    seen = generator.choices(every_length, k=60)
+    others = sorted(set(every_length) - set(seen))
+    generator.shuffle(others)
+    texts, unseen = (
+        [(each[None].clone(), torch.ones(1, len(each)).long()) for each in _texts(lengths)]
+        for lengths in (seen, others)
+    )
+    return Workload(_Encoder, texts, _embed, texts[0], ([1], [1]), _in_passes(unseen))
 
 
 def minilm_in_batches() -> Workload:
-    texts = _texts(32)
-    padded = (nn.utils.rnn.pad_sequence(texts[at : at + 16], True) for at in (0, 16))
+    """Lengths are skewed as paragraphs' are, so that a little over half of a batch is padding."""
+    generator = random.Random(4)
+    texts = _texts([min(round(generator.lognormvariate(3.8, 0.5)), 128) for _ in range(32)])
+    padded = (nn.utils.rnn.pad_sequence(batch, True) for batch in _in_passes(texts, 16))
     batches = [(tokens, tokens.ne(0).long()) for tokens in padded]
-    return Workload(_Encoder(), batches, _embed, batches[0], ([0, 1], [0, 1]))
+    return Workload(_Encoder, batches, _embed, batches[0], ([0, 1], [0, 1]), [])
+
+
+def _classify(run: Run, image: Tensor) -> Tensor:
+    return run(image)[0]
 
 
 def resnet50() -> Workload:
     sizes = ((224, 256), (192, 224), (256, 320), (288, 224), (208, 272), (320, 288))
-    images = [torch.randn(1, 3, *size) for size in sizes]
-    return Workload(_Classifier(), images, lambda run, x: run(x)[0], (images[0],), ([2, 3],), True)
+    sides = random.Random(0).sample([side for side in range(192, 320) if side % 16], 48)
+    images, unseen = (
+        [torch.randn(1, 3, *size) for size in each] for each in (sizes, _in_passes(sides, 2))
+    )
+    passes = _in_passes(unseen, 4)
+    return Workload(_Classifier, images, _classify, (images[0],), ([2, 3],), passes, True)
 
 
+def _decode(run: Run, prompt: tuple[Sequence[Tensor], Sequence[Tensor]]) -> Tensor:
+    """Every engine is fed the same tokens, so that its logits can be compared."""
+    (tokens, past), steps = prompt, []
+    for token in tokens:
+        logits, *past = run(token, *past)
+        steps.append(logits[0])
+    return torch.cat(steps)
+
+
+@torch.no_grad()
 def distilgpt2() -> Workload:
-    model = _Decoder().eval()
-    prompts, words = [], text.tokens(_DISTILGPT2)[None]
-    with torch.no_grad():
-        for start, length in ((0, 9), (400, 33)):
-            tokens = words[:, start : start + length + NEW_TOKENS]
-            layers = model.model(tokens[:, :length]).past_key_values.layers
-            past = [tensor.clone() for layer in layers for tensor in (layer.keys, layer.values)]
-            prompts.append(([each.clone() for each in tokens[:, length:].split(1, 1)], past))
-
-    def decode(run: Run, prompt: tuple[Sequence[Tensor], Sequence[Tensor]]) -> Tensor:
-        """Every engine is fed the same tokens, so that its logits can be compared."""
-        (tokens, past), steps = prompt, []
-        for token in tokens:
-            logits, *past = run(token, *past)
-            steps.append(logits[0])
-        return torch.cat(steps)
-
+    model, prompts, words = _Decoder().eval(), [], text.tokens(_DISTILGPT2)[None]
+    for index in range(6):
+        start, length = 400 * index, 9 + NEW_TOKENS * index
+        tokens = words[:, start : start + length + NEW_TOKENS]
+        layers = model.model(tokens[:, :length]).past_key_values.layers
+        past = [tensor.clone() for layer in layers for tensor in (layer.keys, layer.values)]
+        prompts.append(([each.clone() for each in tokens[:, length:].split(1, 1)], past))
     tokens, past = prompts[0]
-    dims = [], tuple([2] for _ in past)
-    return Workload(model, prompts, decode, (tokens[0], *past), dims, gives_logits=True)
+    example, dims = (tokens[0], *past), ([], tuple([2] for _ in past))
+    return Workload(_Decoder, prompts[:2], _decode, example, dims, _in_passes(prompts[2:], 1), True)
 
 
 WORKLOADS = {

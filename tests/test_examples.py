@@ -1,15 +1,18 @@
-"""The examples, and the Python in the README, run as they stand."""
+"""The examples, and the Python in the README and the recipes, run as they stand."""
 
 import re
 import runpy
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 import primcache
+from primcache.models.backend import compile_graph
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,7 +23,10 @@ def planned_calls(stats):
 
 @pytest.mark.parametrize(
     "path",
-    sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples" / "demo.py"}),
+    sorted(
+        set(ROOT.glob("examples/*.py"))
+        - {ROOT / "examples" / f"{it}.py" for it in ("demo", "compile_one_block")}
+    ),
     ids=lambda path: path.stem,
 )
 def test_example_runs_plans(path, monkeypatch):
@@ -29,6 +35,22 @@ def test_example_runs_plans(path, monkeypatch):
     runpy.run_path(str(path), run_name="__main__")
     during = primcache.stats() - before
     assert planned_calls(during) == during.calls > 0
+
+
+def test_ten_blocks_share_the_graphs_of_one(monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return compile_graph(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", lambda it, **_: compile(it, backend=counting, dynamic=True)
+    )
+    monkeypatch.setattr(sys, "argv", ["compile_one_block.py", "--small"])
+    runpy.run_path(str(ROOT / "examples" / "compile_one_block.py"), run_name="__main__")
+    assert len(graphs) == 2, "one for the prompt, and one for the tokens after it"
 
 
 def test_demo_explains_each_miss_and_bypass(capsys, monkeypatch):
@@ -40,8 +62,30 @@ def test_demo_explains_each_miss_and_bypass(capsys, monkeypatch):
     assert printed.count("on primcache:softmax") == printed.count("with the same outcomes") == 4
 
 
+def blocks_in(text):
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
 def python_blocks(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    return "\n".join(blocks_in((ROOT / page).read_text()))
+
+
+_SECTIONS = re.split(r"^##+ ", (ROOT / "docs/recipes.md").read_text(), flags=re.MULTILINE)
+RECIPES = [
+    (section.partition("\n")[0], source) for section in _SECTIONS for source in blocks_in(section)
+]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("source", [pytest.param(source, id=title) for title, source in RECIPES])
+def test_a_recipe_passes_its_own_assertions(source, tmp_path):
+    assert len(RECIPES) == 6
+    assert "assert" in source
+    (tmp_path / "recipe.py").write_text(source)
+    finished = subprocess.run(
+        [sys.executable, tmp_path / "recipe.py"], capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_the_readmes_example_runs_plans_and_prints_what_it_says(capsys):

@@ -44,7 +44,7 @@ def graphs(compilation: Compilation) -> list[str]:
         advice = 'compiled, but no graph has run: call it first, with backend="primcache"'
         return [advice] if compilation.wrapped else []
     ours, torchs = compilation.operators()
-    count, breaks = len(compilation.graphs), list(compilation.breaks().items())
+    count, breaks = len(set(compilation.graphs)), list(compilation.breaks().items())
     lines = [
         f"compiled: {_counted(count, 'graph')}, {_counted(len(breaks), 'break')}",
         f"  in primcache: {_tally(ours)}",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.comparison import assert_same_bits
 from support.dense import assert_product
-from support.outcomes import in_onednn
+from support.outcomes import in_onednn, in_our_kernel
 
 import primcache
 
@@ -139,3 +139,16 @@ class _Subclass(torch.Tensor):
 def test_what_cannot_be_packed_is_refused(weight, error, message):
     with pytest.raises(error, match=message):
         primcache.pack(weight)
+
+
+@pytest.mark.parametrize(("precision", "kernel"), [("int8", "int8"), ("bfloat16", "16-bit")])
+@pytest.mark.parametrize("strides", [(1, 7), (48, 1), (48, 2), (24, 1)])
+def test_a_product_of_our_own_writes_only_its_destination(precision, kernel, strides):
+    packed = primcache.pack(torch.randn(24, 8), precision=precision)
+    for rows in (5, 7, 1):
+        input, memory = torch.randn(rows, 8), torch.zeros(2, 7 * 48)
+        actual, expected = (each.as_strided((rows, 24), strides) for each in memory)
+        with in_our_kernel(kernel, 2):
+            expected.copy_(primcache.linear(input, packed))
+            primcache.linear(input, packed, out=actual)
+        assert_same_bits(*memory)

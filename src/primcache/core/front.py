@@ -164,8 +164,8 @@ def know(
     signature, solution, result = binding.signature, binding.solution, binding.problem.result
     fits = out is not None and not solution.computed
     if out is not None and fits:
-        # Sizeless steps follow any strides.
-        fits = result.matches(out._replace(strides=result.strides) if solution.is_sizeless else out)
+        strides = result.strides if solution.writes_any_strides else out.strides
+        fits = result.matches(out._replace(strides=strides))
     prepares = any(solution.stages) or Packed in map(type, signature.operands)
 
     loops = None

@@ -90,6 +90,8 @@ class Solution(NamedTuple):
 
     The tensors need not agree in those. The other dimensions broadcast.
     """
+    writes_any_strides: bool = False
+    """Whether sizeless steps follow a destination's strides, or only write the result's layout."""
 
 
 class Candidate(NamedTuple):

@@ -82,7 +82,9 @@ def _by_our_kernel(problem: Pointwise) -> Solution:
     step = steps.Pointwise(
         processor.isa(), problem.threads, *problem.function, first, second, result
     )
-    return Solution(Steps(step), tuple(stages), overwrites=(0, 1), is_sizeless=True)
+    return Solution(
+        Steps(step), tuple(stages), overwrites=(0, 1), is_sizeless=True, writes_any_strides=True
+    )
 
 
 def _has_few_loops(problem: Pointwise) -> bool:

@@ -57,7 +57,12 @@ def _by_our_kernel(problem: Softmax) -> Solution:
         problem.is_log,
     )
     return Solution(
-        Steps(step), tuple(stages), overwrites=(_SOURCE, _MASK), is_sizeless=True, axis=problem.axis
+        Steps(step),
+        tuple(stages),
+        overwrites=(_SOURCE, _MASK),
+        is_sizeless=True,
+        axis=problem.axis,
+        writes_any_strides=True,
     )
 
 

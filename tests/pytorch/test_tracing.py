@@ -254,3 +254,20 @@ def test_opcheck_with_a_number(name):
     overload = getattr(torch.ops.primcache, name).Scalar
     verdicts = torch.library.opcheck(overload, arguments[: 2 if name == "mul" else 3])
     assert set(verdicts.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        primcache.matmul,
+        primcache.linear,
+        lambda x, y, out: primcache.linear(x, y, residual=y.half(), out=out),
+    ],
+)
+def test_autocast_leaves_an_exported_product_with_a_destination_alone(product):
+    operands = torch.randn(8, 8), torch.randn(8, 8)
+    expected = product(*operands, out=torch.empty(8, 8))
+    program = _exported(lambda x, y, out: product(x, y, out=out), *operands, torch.empty(8, 8))
+    with torch.autocast("cpu"), in_onednn():
+        actual = program(*operands, torch.empty(8, 8))
+    torch.testing.assert_close(actual, expected)

@@ -22,6 +22,7 @@ from primcache.pytorch.compat import is_any_autocast_enabled
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.fallback import needs_gradient, refuse_out_with_gradient
 from primcache.pytorch.packing import PackedWeight
+from primcache.pytorch.tracing import autocast_for
 
 _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "leaky_relu": (0.01,),
@@ -155,7 +156,9 @@ def call_fused(
 
     if out is not None:
         refuse_out_with_gradient(op, (*operands, residual), out)
-    result = finish(call(op, (*operands, None), (*attributes, None)), residual, activation)
+    with autocast_for(op, out):
+        product = call(op, (*operands, None), (*attributes, None))
+    result = finish(product, residual, activation)
     if out is None:
         return result
     destination.check(op, out, result, inplace=False)

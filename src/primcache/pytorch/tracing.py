@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,13 +26,21 @@ def trace(
     # The operator's kernel knows a snapshot for its packed weight, and so keeps the precision.
     snapshots = [each._read() if isinstance(each, PackedWeight) else each for each in operands]
     values = spared(snapshots, inplace)
-    result: Tensor = _registered_form(op, values, attributes)
+    with autocast_for(op, out):
+        result: Tensor = _registered_form(op, values, attributes)
     if out is None:
         return result
     destination.check_form(op, out, result.shape, result.dtype, inplace)
     if not inplace:
         refuse_out_with_gradient(op, operands, out)
     return destination.deliver(out, result)
+
+
+def autocast_for(op: Operator, out: Tensor | None) -> AbstractContextManager[object]:
+    """Autocast leaves a product with ``out=`` alone, also where an exported program meets it."""
+    if out is not None and op.family == "dense" and torch.compiler.is_exporting():
+        return torch.autocast("cpu", enabled=False)
+    return nullcontext()
 
 
 def _registered_form(op: Operator, values: Sequence[Any], attributes: tuple[Any, ...]) -> Any:

@@ -16,7 +16,7 @@ from support.outcomes import on_route
 from torch import nn
 
 import primcache
-from primcache.core import cache, native
+from primcache.core import cache, native, settings
 from primcache.models.stretch import Stretch
 from primcache.observe import listeners
 
@@ -152,3 +152,26 @@ def test_an_interrupt_at_any_point_of_a_compiled_models_run(route, monkeypatch):
                 break
             assert torch.equal(*run(), expected), point
     assert point > 20
+
+
+def test_an_interrupt_at_any_point_of_configure_changes_all_or_nothing(capsys):
+    def changed():
+        with primcache.record() as recording:
+            primcache.softmax(ROW)
+            primcache.relu(ROW)
+        return {
+            settings.process.route == "onednn",
+            not recording.events[0].impl.startswith("primcache:"),
+            primcache.stats().entries == 1,
+            bool(capsys.readouterr().err),
+        }
+
+    change = partial(primcache.configure, route="onednn", capacity=1, verbose=2)
+    for point in itertools.count():
+        primcache.configure(route="fastest", capacity=CAPACITY, verbose=0)
+        if not is_interrupted(change, point):
+            break
+        capsys.readouterr()
+        assert len(changed()) == 1, point
+    assert point > 20
+    assert changed() == {True}

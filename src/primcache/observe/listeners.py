@@ -18,6 +18,8 @@ active: list[Recording | VerboseLog] = []
 
 def replace_log(log: VerboseLog | None) -> None:
     with lock:
+        if log in active:
+            return
         replaced = [each for each in active if isinstance(each, VerboseLog)]
         _listen([each for each in (*active, log) if each and each not in replaced])
         for each in replaced:

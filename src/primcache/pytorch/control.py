@@ -48,22 +48,31 @@ def configure(**changes: Unpack[settings.ProcessChanges]) -> None:
         after = replace(before, **changes)
         if "onednn_capacity" in changes:
             library.loaded()  # a library that won't load must fail before anything has changed
-        if changes.keys() & {"verbose", "verbose_file"} or after.capacity != before.capacity:
-            _open_log(after)
-        settings.process = after
-        front.set_settings(after.bits, after.capacity)
-        if "onednn_capacity" in changes:
-            library.apply_onednn_capacity(after.onednn_capacity)
-        if changes.keys() & {"capacity", "onednn_capacity"}:
-            plans.resize(after.capacity)
-        if after.max_isa != before.max_isa:
-            plans.clear()
+        reopens = changes.keys() & {"verbose", "verbose_file"} or after.capacity != before.capacity
+        log = _new_log(after) if reopens else None
+
+        def apply() -> None:
+            settings.process = after
+            front.set_settings(after.bits, after.capacity)
+            if reopens:
+                listeners.replace_log(log)
+            if "onednn_capacity" in changes:
+                library.apply_onednn_capacity(after.onednn_capacity)
+            if changes.keys() & {"capacity", "onednn_capacity"}:
+                plans.resize(after.capacity)
+            if after.max_isa != before.max_isa:
+                plans.clear()
+
+        try:
+            apply()
+        except BaseException:  # an interrupt must not leave the parts at odds
+            apply()
+            raise
 
 
-def _open_log(config: settings.Settings) -> None:
-    """Starts the log that `config` asks for. If that fails, the current one stays."""
+def _new_log(config: settings.Settings) -> VerboseLog | None:
     if not config.verbose:
-        return listeners.replace_log(None)
+        return None
     onednn = library.loaded()
     facts = (
         f"primcache v{primcache.__version__}",
@@ -72,7 +81,7 @@ def _open_log(config: settings.Settings) -> None:
         f"isa:{onednn.isa if onednn else 'unknown'}",
         f"capacity:{config.capacity}",
     )
-    return listeners.replace_log(VerboseLog(config.verbose, config.verbose_file, facts))
+    return VerboseLog(config.verbose, config.verbose_file, facts)
 
 
 @contextmanager
@@ -112,9 +121,9 @@ def _start_child() -> None:
     # OpenMP's threads don't survive a fork: a kernel built for several would wait for ever.
     torch.set_num_threads(1)
     clear()
-    _open_log(settings.process)
+    listeners.replace_log(_new_log(settings.process))
 
 
 front.set_settings(settings.process.bits, settings.process.capacity)
-_open_log(settings.process)
+listeners.replace_log(_new_log(settings.process))
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_start_child)

@@ -64,6 +64,13 @@ def written_through_a_view(first, second, x):
     return hidden, result
 
 
+def reshaped_in_place(first, second, x):
+    hidden = first(x)
+    alike = hidden.view(6, 6)
+    result = second(alike)
+    return hidden, alike.unsqueeze_(0), result
+
+
 def split_with_a_part_left_over(first, second, x):
     top, bottom = first(x).chunk(2)
     return second(top), bottom
@@ -74,7 +81,9 @@ def split_with_a_part_left_over(first, second, x):
     [
         (written_between, [2]),
         (written_through_a_view, [2]),
+        (reshaped_in_place, [2]),
         (split_with_a_part_left_over, []),
+        (lambda first, second, x: (second(torch.cat([first.weight, first(x)])),), []),
         (lambda first, second, x: (first(x), second(x.sigmoid()).T), [2]),
         (lambda first, second, x: (second((hidden := first(x)).view(2, 3, 6)), hidden[1:]), [2]),
         (lambda first, second, x: (second(first(x).transpose(0, 1)),), []),

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from primcache.core import settings
 from primcache.core.cache import plans
-from primcache.core.errors import Unsupported
+from primcache.core.errors import Unsupported, require
 from primcache.core.front import front
 from primcache.models import registry
 from primcache.models.explaining.origins import mark_sites, origin_of
@@ -140,12 +140,15 @@ class Stretch:
             arguments: Any = map_arg((node.args, node.kwargs), values.__getitem__)
             positional, named = arguments
             if make := node.meta["call"]:
+                operands = map(values.get, node.all_input_nodes)
+                require(_PACKED not in operands, "a packed weight is read as it lies")
                 destination = positional[0] if make is glue.index_copy else None
                 values[node] = builder.call(make, positional, named, destination)
             elif node.target in LAYERS and (make := LAYERS[node.target].call):
                 values[node] = builder.call(make, (packed.get(node), *positional), named)
             else:
-                values[node] = builder.view(nodes.function_of(node), *positional, **named)
+                view = builder.view(nodes.function_of(node), *positional, **named)
+                values[node] = positional[0] if nodes.calls(node, "contiguous") else view
         return builder.finish([values[node] for node in self._output.args[0]])
 
 

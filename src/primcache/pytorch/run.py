@@ -50,8 +50,8 @@ class Wiring(NamedTuple):
     """The kind of the call that reads each."""
     kept: Sequence[int]
     """The layout of each result that is not in the arena."""
-    outputs: Sequence[tuple[int, int]]
-    """Which of the kept results each is or is a view of, and its layout."""
+    outputs: Sequence[tuple[int, int | None]]
+    """Which of the kept results each is or is a view of, and the layout of a view."""
     blocks: Sequence[Sequence[int]]
     """For each block of the arena, the layouts of the results that take turns in it."""
     offsets: Sequence[tuple[int, int]]
@@ -69,8 +69,7 @@ class Run:
         forms = {number: form_of(layouts[number].meta) for number in set(wiring.kept)}
         self._kept = [forms[number] for number in wiring.kept]
         self._views = [
-            (kept, None if number == wiring.kept[kept] else layouts[number])
-            for kept, number in wiring.outputs
+            (kept, None if number is None else layouts[number]) for kept, number in wiring.outputs
         ]
         sizes = (max(layouts[each].meta.span for each in block) for block in wiring.blocks)
         *starts, self._arena_bytes = accumulate(map(arena.aligned, sizes), initial=0)

@@ -122,12 +122,14 @@ class RunBuilder:
             Link(kind, [*map(place, [*operands, *[None] * (RESULT.slot - len(operands)), result])])
             for kind, operands, result in self._calls
         ]
+        # A view is a tensor of its own, even with its base's layout: it may be reshaped in place.
+        results = {call.result for call in self._calls}
         wiring = Wiring(
             links,
             front.link_run(links),
             self._weights,
             [self._calls[position].result.number for position in kept],
-            [(kept[output.origin.position], output.number) for output in outputs],
+            [(kept[it.origin.position], None if it in results else it.number) for it in outputs],
             blocks,
             list(offsets),
         )

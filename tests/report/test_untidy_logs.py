@@ -75,9 +75,9 @@ def test_untidy_logs_give_the_clean_figures(tmp_path, name):
     assert read_log(tmp_path, UNTIDY[name]).to_dict() == clean
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_call_site_keeps_its_letters(tmp_path, encoding):
-    site = "/home/josé/上/model.py:3"
+    site = "/home/josé/上/𠮷/model.py:3"
     text = "\ufeff" + as_bytes(primcache_log([call("fallback", "dtype", site=site)])).decode()
     assert only(read_log(tmp_path, text.encode(encoding)).to_dict(), "fallback")["sites"] == [site]
 

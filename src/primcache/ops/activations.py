@@ -17,6 +17,7 @@ from primcache.ops.unary import (
     inplace_function,
     unary,
 )
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.dispatch import call
 
 _aten = torch.ops.aten
@@ -34,14 +35,14 @@ def _gelu(approximate: str) -> tuple[str]:
 
 def _silu_backward(gradient: Tensor, input: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return _aten.silu_backward(gradient, input)  # type: ignore[no-any-return]
+        return _aten.silu_backward(gradient, input)
     gate = input.sigmoid()
     return gradient * gate * (1 + input * (1 - gate))
 
 
 def _mish_backward(gradient: Tensor, input: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return _aten.mish_backward(gradient, input)  # type: ignore[no-any-return]
+        return _aten.mish_backward(gradient, input)
     gate = F.softplus(input).tanh()
     return gradient * (gate + input * input.sigmoid() * (1 - gate * gate))
 
@@ -122,50 +123,50 @@ tanh, tanh_ = function(TANH), inplace_function(TANH)
 
 
 def leaky_relu(
-    input: Tensor, negative_slope: float = 0.01, inplace: bool = False, *, out: Tensor | None = None
-) -> Tensor:
+    input: Kind, negative_slope: float = 0.01, inplace: bool = False, *, out: Array | None = None
+) -> Kind:
     """``torch.nn.functional.leaky_relu``."""
     return call_activation(
         LEAKY_RELU, input, (scalar("negative_slope", negative_slope),), inplace, out
     )
 
 
-def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu_(input: Kind, negative_slope: float = 0.01) -> Kind:
     """`leaky_relu`, written over its input."""
     return call(LEAKY_RELU, (input,), (scalar("negative_slope", negative_slope),), input, True)
 
 
 def elu(
-    input: Tensor, alpha: float = 1.0, inplace: bool = False, *, out: Tensor | None = None
-) -> Tensor:
+    input: Kind, alpha: float = 1.0, inplace: bool = False, *, out: Array | None = None
+) -> Kind:
     """``torch.nn.functional.elu``."""
     return call_activation(ELU, input, (scalar("alpha", alpha),), inplace, out)
 
 
-def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+def elu_(input: Kind, alpha: float = 1.0) -> Kind:
     """`elu`, written over its input."""
     return call(ELU, (input,), (scalar("alpha", alpha),), input, True)
 
 
-def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
+def gelu(input: Kind, approximate: str = "none", *, out: Array | None = None) -> Kind:
     """``torch.nn.functional.gelu``."""
     return call(GELU, (input,), (approximate,), out)
 
 
-def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
+def gelu_(input: Kind, approximate: str = "none") -> Kind:
     """`gelu`, written over its input."""
     return call(GELU, (input,), (approximate,), input, True)
 
 
 def softplus(
-    input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, out: Tensor | None = None
-) -> Tensor:
+    input: Kind, beta: float = 1.0, threshold: float = 20.0, *, out: Array | None = None
+) -> Kind:
     """``torch.nn.functional.softplus``."""
     parameters = scalar("beta", beta), scalar("threshold", threshold)
     return call(SOFTPLUS, (input,), parameters, out)
 
 
-def softplus_(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+def softplus_(input: Kind, beta: float = 1.0, threshold: float = 20.0) -> Kind:
     """`softplus`, written over its input."""
     parameters = scalar("beta", beta), scalar("threshold", threshold)
     return call(SOFTPLUS, (input,), parameters, input, True)
@@ -178,13 +179,13 @@ def _bounds(low: float, high: float) -> tuple[float, float]:
 
 
 def hardtanh(
-    input: Tensor,
+    input: Kind,
     min_val: float = -1.0,
     max_val: float = 1.0,
     inplace: bool = False,
     *,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: Array | None = None,
+) -> Kind:
     """``torch.nn.functional.hardtanh``."""
     bounds = _bounds(min_val, max_val)
     if inplace:
@@ -192,6 +193,6 @@ def hardtanh(
     return call(HARDTANH, (input,), bounds, out)
 
 
-def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+def hardtanh_(input: Kind, min_val: float = -1.0, max_val: float = 1.0) -> Kind:
     """`hardtanh`, written over its input."""
     return call(HARDTANH, (input,), _bounds(min_val, max_val), input, True)

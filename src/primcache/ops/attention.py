@@ -20,6 +20,7 @@ from primcache.kernels.attention_onednn import ONEDNN, WHERE_FASTER
 from primcache.ops import arguments, fusion
 from primcache.ops.recomputation import gradients_of
 from primcache.pytorch import compat
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.dispatch import call
 
 
@@ -158,20 +159,21 @@ _LEFT_TO_TORCH = replace(
 
 
 def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
+    query: Kind,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
+) -> Kind:
     """``torch.nn.functional.scaled_dot_product_attention``."""
     if type(is_causal) is not bool or type(enable_gqa) is not bool:
         found = f"{type(is_causal).__name__} and {type(enable_gqa).__name__}"
         raise TypeError(f"is_causal and enable_gqa must be bools, got {found}")
+    attributes: tuple[Any, ...]
     attributes = None if scale is None else arguments.scalar("scale", scale), is_causal, enable_gqa
     if compat.is_any_autocast_enabled():
         query, key, value, attn_mask = fusion.autocast((query, key, value, attn_mask))

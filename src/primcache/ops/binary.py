@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from primcache.core.operator import Gradient, Number, Operand, Operator, Saved
 from primcache.kernels.binary import CANDIDATES
 from primcache.kernels.pointwise import Function, Pointwise
 from primcache.ops import arguments
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.tensors import torch_dtype
 
@@ -145,71 +146,95 @@ def _alpha(alpha: Any) -> tuple[Any]:
     return (torch.tensor(alpha, device="cpu") if type(alpha) is bool else alpha,)
 
 
+@overload
 def add(
-    input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None
-) -> Tensor:
+    input: Kind, other: Array | float, *, alpha: float = 1, out: Array | None = None
+) -> Kind: ...
+@overload
+def add(input: float, other: Kind, *, alpha: float = 1, out: Array | None = None) -> Kind: ...
+def add(
+    input: Array | float, other: Array | float, *, alpha: float = 1, out: Array | None = None
+) -> Any:
     """``torch.add``: ``input + alpha * other``."""
     return call(ADD, (input, other), _alpha(alpha), out)
 
 
-def add_(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
+def add_(input: Kind, other: Array | float, *, alpha: float = 1) -> Kind:
     """`add`, written over `input`."""
     return call(ADD, (input, other), _alpha(alpha), input, True)
 
 
+@overload
 def sub(
-    input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None
-) -> Tensor:
+    input: Kind, other: Array | float, *, alpha: float = 1, out: Array | None = None
+) -> Kind: ...
+@overload
+def sub(input: float, other: Kind, *, alpha: float = 1, out: Array | None = None) -> Kind: ...
+def sub(
+    input: Array | float, other: Array | float, *, alpha: float = 1, out: Array | None = None
+) -> Any:
     """``torch.sub``: ``input - alpha * other``."""
     return call(SUB, (input, other), _alpha(alpha), out)
 
 
-def sub_(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
+def sub_(input: Kind, other: Array | float, *, alpha: float = 1) -> Kind:
     """`sub`, written over `input`."""
     return call(SUB, (input, other), _alpha(alpha), input, True)
 
 
-def mul(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+@overload
+def mul(input: Kind, other: Array | float, *, out: Array | None = None) -> Kind: ...
+@overload
+def mul(input: float, other: Kind, *, out: Array | None = None) -> Kind: ...
+def mul(input: Array | float, other: Array | float, *, out: Array | None = None) -> Any:
     """``torch.mul``."""
     return call(MUL, (input, other), (), out)
 
 
-def mul_(input: Tensor, other: Tensor | float) -> Tensor:
+def mul_(input: Kind, other: Array | float) -> Kind:
     """`mul`, written over `input`."""
     return call(MUL, (input, other), (), input, True)
 
 
+@overload
 def div(
-    input: Tensor | float,
-    other: Tensor | float,
+    input: Kind, other: Array | float, *, rounding_mode: str | None = None, out: Array | None = None
+) -> Kind: ...
+@overload
+def div(
+    input: float, other: Kind, *, rounding_mode: str | None = None, out: Array | None = None
+) -> Kind: ...
+def div(
+    input: Array | float,
+    other: Array | float,
     *,
     rounding_mode: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: Array | None = None,
+) -> Any:
     """``torch.div``. With a `rounding_mode`, torch computes it."""
     return call(DIV, (input, other), (rounding_mode,), out)
 
 
-def div_(input: Tensor, other: Tensor | float, *, rounding_mode: str | None = None) -> Tensor:
+def div_(input: Kind, other: Array | float, *, rounding_mode: str | None = None) -> Kind:
     """`div`, written over `input`."""
     return call(DIV, (input, other), (rounding_mode,), input, True)
 
 
-def maximum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+def maximum(input: Kind, other: Array, *, out: Array | None = None) -> Kind:
     """``torch.maximum``: NaN in either operand gives NaN."""
     return call(MAXIMUM, (input, other), (), out)
 
 
-def maximum_(input: Tensor, other: Tensor) -> Tensor:
+def maximum_(input: Kind, other: Array) -> Kind:
     """`maximum`, written over `input`."""
     return call(MAXIMUM, (input, other), (), input, True)
 
 
-def minimum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+def minimum(input: Kind, other: Array, *, out: Array | None = None) -> Kind:
     """``torch.minimum``: NaN in either operand gives NaN."""
     return call(MINIMUM, (input, other), (), out)
 
 
-def minimum_(input: Tensor, other: Tensor) -> Tensor:
+def minimum_(input: Kind, other: Array) -> Kind:
     """`minimum`, written over `input`."""
     return call(MINIMUM, (input, other), (), input, True)

@@ -32,6 +32,7 @@ from primcache.kernels.winograd import WINOGRAD
 from primcache.ops import arguments, fusion
 from primcache.ops.arguments import integer, integers
 from primcache.pytorch import compat
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.packing import PackedWeight
 from primcache.pytorch.tensors import dtype_of, empty
 
@@ -229,17 +230,17 @@ OPERATORS = CONV1D, CONV2D, CONV3D = _operator(1), _operator(2), _operator(3)
 class ConvolutionFunction(Protocol):
     def __call__(
         self,
-        input: Tensor,
-        weight: Tensor | PackedWeight,
-        bias: Tensor | None = None,
+        input: Kind,
+        weight: Array | PackedWeight,
+        bias: Array | None = None,
         stride: int | Sequence[int] = 1,
         padding: int | Sequence[int] | str = 0,
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
         *,
         activation: str | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor: ...
+        residual: Array | None = None,
+    ) -> Kind: ...
 
 
 def attributes_of(stride: Any, padding: Any, dilation: Any, groups: int) -> tuple[Any, ...]:
@@ -255,17 +256,17 @@ def attributes_of(stride: Any, padding: Any, dilation: Any, groups: int) -> tupl
 
 def _function(op: Operator) -> ConvolutionFunction:
     def public(
-        input: Tensor,
-        weight: Tensor | PackedWeight,
-        bias: Tensor | None = None,
+        input: Kind,
+        weight: Array | PackedWeight,
+        bias: Array | None = None,
         stride: int | Sequence[int] = 1,
         padding: int | Sequence[int] | str = 0,
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
         *,
         activation: str | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
+        residual: Array | None = None,
+    ) -> Kind:
         attributes = attributes_of(stride, padding, dilation, groups)
         return fusion.call_fused(op, (input, weight, bias), attributes, activation, residual)
 

@@ -68,7 +68,7 @@ def _gate_problem(threads: int, gate: Operand, other: Operand, activation: str) 
 
 def _gate_by_torch(gate: Tensor, other: Tensor, activation: str) -> Tensor:
     op, parameters = fusion.ACTIVATIONS[activation]
-    return op.reference(gate, *parameters) * other  # type: ignore[no-any-return]
+    return op.reference(gate, *parameters) * other
 
 
 def _scale_problem(threads: int, input: Operand, factor: Any) -> Pointwise:

@@ -122,9 +122,9 @@ def call_fused(
     operands: Sequence[Any],
     attributes: tuple[Any, ...],
     activation: str | None,
-    residual: Tensor | None,
-    out: Tensor | None = None,
-) -> Tensor:
+    residual: Any,
+    out: Any = None,
+) -> Any:
     """Calls an operator whose last operand is the residual and last attribute the activation."""
     if is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         if out is not None:
@@ -152,7 +152,7 @@ def call_fused(
         def on_tensors(tensors: Sequence[Any], written: Tensor | None) -> Tensor:
             return call_fused(op, tensors[:-1], attributes, activation, tensors[-1], written)
 
-        return arrays.call_on_tensors(op.name, on_tensors, (*operands, residual), out)  # type: ignore[no-any-return]
+        return arrays.call_on_tensors(op.name, on_tensors, (*operands, residual), out)
 
     if out is not None:
         refuse_out_with_gradient(op, (*operands, residual), out)

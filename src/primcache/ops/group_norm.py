@@ -16,6 +16,7 @@ from primcache.kernels.group_norm import CANDIDATES, GroupNorm
 from primcache.ops import arguments
 from primcache.ops.normalization import in_suggested_format, require_epsilon
 from primcache.ops.recomputation import gradients_of
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.dispatch import call
 
 
@@ -71,12 +72,12 @@ OPERATORS = (GROUP_NORM,)
 
 
 def group_norm(
-    input: Tensor,
+    input: Kind,
     num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    weight: Array | None = None,
+    bias: Array | None = None,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Kind:
     """``torch.nn.functional.group_norm``."""
     attributes = arguments.integer("num_groups", num_groups), arguments.scalar("eps", eps)
     return call(GROUP_NORM, (input, weight, bias), attributes)

@@ -19,6 +19,7 @@ from primcache.ops import arguments
 from primcache.ops.arguments import integers
 from primcache.ops.recomputation import gradients_of
 from primcache.pytorch import compat
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.tensors import empty
 
@@ -60,7 +61,7 @@ def _backward(gradient: Tensor, saved: Saved) -> Sequence[Tensor | None]:
     # torch's second derivative accounts for the moments itself.
     with torch.no_grad():
         _, mean, inverse_deviation = torch.native_layer_norm(input, shape, weight, bias, eps)
-    return torch.ops.aten.native_layer_norm_backward(  # type: ignore[no-any-return]
+    return torch.ops.aten.native_layer_norm_backward(
         gradient, input, shape, mean, inverse_deviation, weight, bias, list(saved.wanted)
     )
 
@@ -167,12 +168,12 @@ def _shape_of(normalized_shape: Sequence[int]) -> Dims:
 
 
 def layer_norm(
-    input: Tensor,
+    input: Kind,
     normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    weight: Array | None = None,
+    bias: Array | None = None,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Kind:
     """``torch.nn.functional.layer_norm``."""
     if isinstance(eps, complex):  # it would pass for an equal float in a cache key
         raise TypeError("eps must be a float, got complex")
@@ -180,11 +181,11 @@ def layer_norm(
 
 
 def rms_norm(
-    input: Tensor,
+    input: Kind,
     normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
+    weight: Array | None = None,
     eps: float | None = None,
-) -> Tensor:
+) -> Kind:
     """``torch.nn.functional.rms_norm``."""
     eps = None if eps is None else arguments.scalar("eps", eps)
     return call(RMS_NORM, (input, weight), (_shape_of(normalized_shape), eps))

@@ -28,6 +28,7 @@ from primcache.kernels.row_product import RowProduct, WeightForm
 from primcache.kernels.row_stream import STREAM
 from primcache.kernels.widening import widened
 from primcache.ops import arguments, fusion
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.compat import is_any_autocast_enabled
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.packing import PackedWeight
@@ -138,7 +139,7 @@ def _bmm_problem(threads: int, input: Operand, mat2: Operand) -> Rows | Stacks:
 
 def _product(saved: Saved, first: Tensor, second: Tensor) -> Tensor:
     if saved.traced:
-        return torch.ops.primcache.matmul(first, second)  # type: ignore[no-any-return]
+        return torch.ops.primcache.matmul(first, second)
     return call(MATMUL, (first, second))
 
 
@@ -244,8 +245,8 @@ OPERATORS = (MATMUL, BMM, ADDMM, LINEAR)
 
 
 def _call_product(
-    op: Operator, operands: tuple[Tensor, ...], attributes: tuple[Any, ...], out: Tensor | None
-) -> Tensor:
+    op: Operator, operands: tuple[Array, ...], attributes: tuple[Any, ...], out: Array | None
+) -> Any:
     if not is_any_autocast_enabled():
         return call(op, operands, attributes, out)
     if out is None:
@@ -254,38 +255,38 @@ def _call_product(
         return call(op, operands, attributes, out)
 
 
-def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+def matmul(input: Kind, other: Array, *, out: Array | None = None) -> Kind:
     """``torch.matmul``, with all its rank and broadcast rules."""
     return _call_product(MATMUL, (input, other), (), out)
 
 
-def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+def bmm(input: Kind, mat2: Array, *, out: Array | None = None) -> Kind:
     """``torch.bmm``."""
     return _call_product(BMM, (input, mat2), (), out)
 
 
 def addmm(
-    input: Tensor,
-    mat1: Tensor,
-    mat2: Tensor,
+    input: Kind,
+    mat1: Array,
+    mat2: Array,
     *,
     beta: float = 1,
     alpha: float = 1,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: Array | None = None,
+) -> Kind:
     """``torch.addmm``: ``beta * input + alpha * (mat1 @ mat2)``."""
     return _call_product(ADDMM, (input, mat1, mat2), (beta, alpha), out)
 
 
 def linear(
-    input: Tensor,
-    weight: Tensor | PackedWeight,
-    bias: Tensor | None = None,
+    input: Kind,
+    weight: Array | PackedWeight,
+    bias: Array | None = None,
     *,
     activation: str | None = None,
-    residual: Tensor | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    residual: Array | None = None,
+    out: Array | None = None,
+) -> Kind:
     """``activation(input @ weight.T + bias + residual)`` in one kernel.
 
     `activation` names an activation with its default parameters, or is ``"gelu_tanh"``.

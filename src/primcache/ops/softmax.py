@@ -17,6 +17,7 @@ from primcache.core.operator import Gradient, Number, Operand, Operator, Saved
 from primcache.kernels.softmax import CANDIDATES, Softmax
 from primcache.ops import arguments
 from primcache.ops.arguments import integer
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.dispatch import call, route
 from primcache.pytorch.tensors import dtype_of
 from primcache.pytorch.tracing import trace
@@ -96,14 +97,14 @@ OPERATORS = SOFTMAX, LOG_SOFTMAX = _operator("softmax"), _operator("log_softmax"
 
 
 def softmax(
-    input: Tensor,
+    input: Kind,
     dim: int = -1,
     dtype: torch.dtype | None = None,
     *,
-    out: Tensor | None = None,
+    out: Array | None = None,
     scale: float | None = None,
-    mask: Tensor | None = None,
-) -> Tensor:
+    mask: Array | None = None,
+) -> Kind:
     """``torch.softmax(input * scale + mask, dim, dtype)``, over the last dimension by default.
 
     `mask` broadcasts to `input`. A boolean one keeps where it is true, as
@@ -111,42 +112,42 @@ def softmax(
     """
     dim = dim if type(dim) is int else integer("dim", dim)
     # This is `call`, whose frame would be a tenth of a small softmax's time.
-    run = trace if is_dynamo_compiling() else route
+    run: Any = trace if is_dynamo_compiling() else route
     return run(SOFTMAX, (input, scale, mask), (dim, dtype), out, False)
 
 
 def softmax_(
-    input: Tensor,
+    input: Kind,
     dim: int = -1,
     dtype: torch.dtype | None = None,
     *,
     scale: float | None = None,
-    mask: Tensor | None = None,
-) -> Tensor:
+    mask: Array | None = None,
+) -> Kind:
     """`softmax`, written over its input."""
     return call(SOFTMAX, (input, scale, mask), (integer("dim", dim), dtype), input, True)
 
 
 def log_softmax(
-    input: Tensor,
+    input: Kind,
     dim: int = -1,
     dtype: torch.dtype | None = None,
     *,
-    out: Tensor | None = None,
+    out: Array | None = None,
     scale: float | None = None,
-    mask: Tensor | None = None,
-) -> Tensor:
+    mask: Array | None = None,
+) -> Kind:
     """The logarithm of `softmax`, computed as ``torch.log_softmax`` does."""
     return call(LOG_SOFTMAX, (input, scale, mask), (integer("dim", dim), dtype), out)
 
 
 def log_softmax_(
-    input: Tensor,
+    input: Kind,
     dim: int = -1,
     dtype: torch.dtype | None = None,
     *,
     scale: float | None = None,
-    mask: Tensor | None = None,
-) -> Tensor:
+    mask: Array | None = None,
+) -> Kind:
     """`log_softmax`, written over its input."""
     return call(LOG_SOFTMAX, (input, scale, mask), (integer("dim", dim), dtype), input, True)

@@ -13,6 +13,7 @@ from primcache.core.layout import elementwise_result
 from primcache.core.operator import Gradient, Operand, Operator, Saved
 from primcache.kernels import eltwise, pointwise
 from primcache.ops import arguments
+from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.tensors import torch_dtype
 
@@ -74,8 +75,8 @@ def unary(
 
 
 def call_activation(
-    op: Operator, input: Tensor, parameters: tuple[Any, ...], inplace: bool, out: Tensor | None
-) -> Tensor:
+    op: Operator, input: Kind, parameters: tuple[Any, ...], inplace: bool, out: Array | None
+) -> Kind:
     """The call of an activation that has both ``inplace=`` and ``out=``."""
     if not inplace:
         return call(op, (input,), parameters, out)
@@ -85,28 +86,26 @@ def call_activation(
 
 
 class Function(Protocol):
-    def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+    def __call__(self, input: Kind, *, out: Array | None = None) -> Kind: ...
 
 
 class FunctionWithInplace(Protocol):
-    def __call__(
-        self, input: Tensor, inplace: bool = False, *, out: Tensor | None = None
-    ) -> Tensor: ...
+    def __call__(self, input: Kind, inplace: bool = False, *, out: Array | None = None) -> Kind: ...
 
 
 class InplaceFunction(Protocol):
-    def __call__(self, input: Tensor) -> Tensor: ...
+    def __call__(self, input: Kind) -> Kind: ...
 
 
 def function(op: Operator) -> Function:
-    def public(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    def public(input: Kind, *, out: Array | None = None) -> Kind:
         return call(op, (input,), (), out)
 
     return arguments.published(public, op.name, f"``torch.{op.name}``.")
 
 
 def function_with_inplace(op: Operator) -> FunctionWithInplace:
-    def public(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
+    def public(input: Kind, inplace: bool = False, *, out: Array | None = None) -> Kind:
         if inplace:
             return call_activation(op, input, (), inplace, out)
         return call(op, (input,), (), out)
@@ -116,7 +115,7 @@ def function_with_inplace(op: Operator) -> FunctionWithInplace:
 
 
 def inplace_function(op: Operator) -> InplaceFunction:
-    def public(input: Tensor) -> Tensor:
+    def public(input: Kind) -> Kind:
         return call(op, (input,), (), input, True)
 
     return arguments.published(public, f"{op.name}_", f"`{op.name}`, written over its input.")

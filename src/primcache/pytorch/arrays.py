@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
@@ -17,6 +18,17 @@ from primcache.core.errors import InplaceError
 from primcache.core.layout import Meta
 
 _DLPACK_CPU = 1
+
+
+class Array(Protocol):
+    """A tensor, a NumPy array or another producer of DLPack."""
+
+    def __dlpack__(self) -> Any: ...
+
+
+# With a bound in place of these choices, a parameter would seem to give a parameter.
+Kind = TypeVar("Kind", Tensor, NDArray[Any], Array)
+"""The kind of an operator's first operand, and so of its result."""
 
 
 def is_foreign(value: object) -> bool:

@@ -37,14 +37,14 @@ def call(
     op: Operator,
     operands: Values,
     attributes: Values = (),
-    out: Tensor | None = None,
+    out: Any = None,
     inplace: bool = False,
-) -> Tensor:
+) -> Any:
     """Runs an operator. `inplace` says that `out` is the first operand, as in ``add_``."""
     return (trace if is_dynamo_compiling() else route)(op, operands, attributes, out, inplace)
 
 
-route: Callable[[Operator, Values, Values, Tensor | None, bool], Tensor] = front.call
+route: Callable[[Operator, Values, Values, Any, bool], Any] = front.call
 """`call`, for a caller that knows that Dynamo is not tracing it."""
 
 
@@ -113,7 +113,7 @@ def _watched(
     # A default device concerns only factories, and a subclass must still get its say.
     if compat.has_only_a_default_device() and all(map(_is_of_torchs_class, tensors)):
         with compat.without_function_modes():
-            return call(*arguments)
+            return call(*arguments)  # type: ignore[no-any-return]
     is_traced = compat.is_jit_tracing() or compat.count_dispatch_modes()
     # A tracer would record the span as part of the program.
     has_span = compat.is_profiling() and not is_traced

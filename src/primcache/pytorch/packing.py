@@ -204,7 +204,7 @@ def _unpacked(format: WeightFormat, buffer: Tensor, meta: Meta) -> Tensor:
     return values if meta_of(values) == wanted else empty(wanted).copy_(values)
 
 
-def pack(weight: Tensor, *, precision: Precision | None = None) -> PackedWeight:
+def pack(weight: arrays.Array, *, precision: Precision | None = None) -> PackedWeight:
     """A snapshot of a `linear` or convolution weight. Later writes to `weight` don't reach it.
 
     `precision` says how its products are stored and computed: in the weight's own dtype, in

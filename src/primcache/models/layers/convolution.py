@@ -125,7 +125,7 @@ def _forward(module: Any, input: Tensor) -> Tensor:
     geometry = module.stride, padding, module.dilation, module.groups
     operands, precision = (input, module.weight, module.bias), module._primcache_precision
     if is_dynamo_compiling():
-        return _OPAQUE(*operands, *attributes_of(*geometry), precision, autocast_dtype())  # type: ignore[no-any-return]
+        return _OPAQUE(*operands, *attributes_of(*geometry), precision, autocast_dtype())
     return convolution(*operands, geometry, precision=precision)
 
 

@@ -22,7 +22,7 @@ def _layer(op: Operator) -> Layer:
     def function(*values: Any) -> Tensor:
         # oneDNN has no such kernel, and the model asked for none: this is no fallback.
         if settings.current().keeps_to_onednn:
-            return op.reference(*values)  # type: ignore[no-any-return]
+            return op.reference(*values)
         return call(op, values[:count], values[count:])
 
     function.__name__ = function.__qualname__ = op.name

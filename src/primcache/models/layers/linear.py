@@ -109,7 +109,7 @@ def _forward(transposed: bool, module: Any, input: Tensor) -> Tensor:
         module._primcache_precision,
     )
     if is_dynamo_compiling():
-        return _OPAQUE(*arguments, precision, autocast_dtype())  # type: ignore[no-any-return]
+        return _OPAQUE(*arguments, precision, autocast_dtype())
     return linear(*arguments, precision=precision)
 
 

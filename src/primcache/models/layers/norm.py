@@ -68,7 +68,7 @@ def _spelled_out_forward(module: Any, input: Tensor) -> Tensor:
         eps = getattr(module, spelling.epsilon)
         if style and type(eps) is float and weight.dim() == 1 and weight.shape == input.shape[-1:]:
             return call(MODEL_RMS_NORM, (input, weight), (eps, style))
-    return original.forward(module, input)  # type: ignore[no-any-return]
+    return original.forward(module, input)
 
 
 LAYERS = (

@@ -7,9 +7,9 @@ import io
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, TYPE_CHECKING
 
-import webencodings
+import sniffbom
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -19,45 +19,60 @@ MAX_LINE_LENGTH = 65_536
 
 _BLOCK_BYTES = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
+_MARKED_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-class DamagedArchiveError(Exception):
-    """A gzip stream broke off. Everything before the damage has been delivered."""
+class _Reader(io.RawIOBase):
+    """A stream that takes its bytes from a function."""
 
-
-class _CountingReader(io.RawIOBase):
-    def __init__(self, source: IO[bytes], on_bytes: Callable[[int], object]) -> None:
-        self._source = source
-        self._on_bytes = on_bytes
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: WriteableBuffer) -> int:
         view = memoryview(buffer)
-        data = self._source.read(len(view))
+        data = self._read(len(view))
         view[: len(data)] = data
-        self._on_bytes(len(data))
         return len(data)
 
 
-def byte_blocks(source: IO[bytes], on_bytes: Callable[[int], object]) -> Iterator[bytes]:
-    """The content of `source`, unzipped if it is gzip. `on_bytes` hears of each raw read."""
-    reader = io.BufferedReader(_CountingReader(source, on_bytes), _BLOCK_BYTES)
-    zipped = reader.peek(2).startswith(_GZIP_MAGIC)
-    content = gzip.GzipFile(fileobj=reader) if zipped else reader
-    try:
-        while block := content.read1(_BLOCK_BYTES):
-            yield block
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise DamagedArchiveError(str(error)) from error
+def unzipped(
+    source: IO[bytes], on_bytes: Callable[[int], object], on_damage: Callable[[str], object]
+) -> io.RawIOBase:
+    """The content of `source`, unzipped if it is gzip, and then only as far as it is undamaged.
+
+    `on_bytes` hears of each raw read, and `on_damage` of what ended a gzip stream early.
+    """
+
+    def read_source(size: int) -> bytes:
+        data = source.read(size)
+        on_bytes(len(data))
+        return data
+
+    reader = io.BufferedReader(_Reader(read_source), _BLOCK_BYTES)
+    content = gzip.GzipFile(fileobj=reader) if reader.peek(2).startswith(_GZIP_MAGIC) else reader
+
+    def read_content(size: int) -> bytes:
+        try:
+            return b"" if content.closed else content.read1(size)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            content.close()
+            on_damage(str(error))
+            return b""
+
+    return _Reader(read_content)
 
 
-def text_blocks(blocks: Iterable[bytes]) -> Iterator[str]:
+def text_blocks(content: io.RawIOBase) -> Iterator[str]:
     """Decode by the byte-order mark, or else as UTF-8; bytes that don't fit are replaced."""
-    text, _ = webencodings.iter_decode(blocks, "utf-8", errors="replace")
-    return cast("Iterator[str]", text)  # Its stubs count the encoding, which it has taken out.
+    with sniffbom.text_stream(
+        content, errors="replace", among=_MARKED_ENCODINGS, newline=""
+    ) as text:
+        while block := text.read(_BLOCK_BYTES):
+            yield block
 
 
 def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:

@@ -7,16 +7,11 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 from primcache.report._read.fields import MARKER, UnreadableLineError
-from primcache.report._read.lines import (
-    MAX_LINE_LENGTH,
-    DamagedArchiveError,
-    byte_blocks,
-    numbered_lines,
-    text_blocks,
-)
+from primcache.report._read.lines import MAX_LINE_LENGTH, numbered_lines, text_blocks, unzipped
 from primcache.report._read.onednn import OneDnnLog
 from primcache.report._read.plans import PlanLog
 
@@ -77,11 +72,9 @@ class Log:
         self.onednn.start_file()
         self.plans.start_file()
         before = self.readable_lines
-        try:
-            for number, line in numbered_lines(text_blocks(byte_blocks(source, on_bytes))):
-                self.add_line(name, number, line)
-        except DamagedArchiveError as error:
-            self.damaged_sources[name] = str(error)
+        content = unzipped(source, on_bytes, partial(self.damaged_sources.__setitem__, name))
+        for number, line in numbered_lines(text_blocks(content)):
+            self.add_line(name, number, line)
         if self.readable_lines == before:
             self.empty_sources.append(name)
 

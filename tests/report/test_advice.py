@@ -1,18 +1,22 @@
 """Each finding on real calls goes once its advice is followed, and building never goes unsaid."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
+from support.processes import run_python
 from support.verbose_logs import call, conv, kinds, onednn_log, only, read_log
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import primcache
 from primcache import report
-from primcache.core import binding
+from primcache.cli import main
+from primcache.core import binding, library
 
 LENGTHS = range(8, 48)
 """More than the plans that are kept beside the LRU."""
@@ -110,6 +114,61 @@ def test_a_copy_for_each_format_ends_repacking():
     assert "repacking" not in kinds(figures_of(serve, [first, second]))
 
 
+def test_packing_ends_the_rearranging_of_a_plain_weight():
+    def serve(weight, side=5):
+        for _ in range(3):
+            primcache.conv2d(torch.zeros(1, weight.shape[1], side, side), weight)
+
+    weight = torch.ones(96, 96, 3, 3)
+    assert only(figures_of(serve, weight), "plain-weights")["sites"][0].startswith(__file__)
+    assert kinds(figures_of(serve, primcache.pack(weight))) == []
+    assert kinds(figures_of(serve, weight, 20)) == []
+    assert kinds(figures_of(serve, torch.ones(256, 256, 1, 1))) == []
+
+
+def test_a_few_batch_sizes_end_a_dynamic_shape():
+    def serve(batches):
+        for batch in batches:
+            primcache.conv1d(torch.zeros(batch, 8, 8), torch.ones(8, 8, 3))
+
+    assert "powers of two" in only(figures_of(serve, range(2, 33)), "dynamic-shape")["advice"]
+    primcache.clear()
+    padded = [1 << (batch - 1).bit_length() for batch in range(2, 33)]
+    assert kinds(figures_of(serve, padded * 2)) == []
+
+
+def test_warming_up_ends_the_cost_of_sizes_that_recur():
+    primcache.configure(route="onednn")
+    events = [call("miss", "shape", length=length, create_ms=50.0) for length in LENGTHS]
+    events += [call("hit", length=length) for length in LENGTHS] * 2
+    assert "warming_up" in only(report.from_events(events).to_dict(), "dynamic-shape")["advice"]
+    with primcache.warming_up():
+        sweep(primcache.softmax, 1)
+    warm = figures_of(sweep, primcache.softmax)
+    assert (kinds(warm), warm["primcache"]["hits"]) == ([], 3 * len(LENGTHS))
+
+
+def test_a_larger_capacity_ends_evictions_from_before_the_recording():
+    primcache.configure(route="onednn", capacity=2)
+    serve = partial(sweep, primcache.softmax, 1, range(8, 12))
+    serve()
+    assert only(figures_of(serve), "thrashing")["advice"].startswith("Raise PRIMCACHE_CAPACITY")
+    primcache.configure(capacity=4)
+    serve()
+    assert kinds(figures_of(serve)) == []
+
+
+def test_a_recording_without_a_limit_omits_no_calls():
+    def figures(limit):
+        with primcache.record(limit=limit) as recording:
+            for _ in range(2):
+                primcache.relu(torch.ones(2).double())
+        return recording.report().to_dict()
+
+    assert "limit=None" in only(figures(1), "omitted-calls")["advice"]
+    assert kinds(figures(None)) == ["fallback"]
+
+
 class Tagged(torch.Tensor):
     pass
 
@@ -119,6 +178,7 @@ class Tagged(torch.Tensor):
     [
         ("dtype", torch.Tensor.double, torch.Tensor.float),
         ("layout", torch.Tensor.to_sparse, torch.Tensor.to_dense),
+        ("layout", lambda x: torch.complex(x, x).conj().imag, torch.Tensor.resolve_neg),
         ("subclass", lambda x: x.as_subclass(Tagged), lambda x: x.as_subclass(torch.Tensor)),
         ("device", lambda x: x.to("meta"), None),
     ],
@@ -153,6 +213,43 @@ def test_the_backend_ends_the_fallback_for_a_tracer():
     assert only(traced, "fallback")["reason"] == "tracing"
     compiled = figures_of(torch.compile(serve, backend="primcache"), torch.ones(3))
     assert (kinds(compiled), compiled["primcache"]["misses"]) == ([], 1)
+
+
+@torch.no_grad()
+def test_channels_last_ends_the_fallback_for_speed():
+    model, image = torch.compile(nn.MaxPool2d(2), backend="primcache"), torch.ones(1, 16, 8, 8)
+    assert only(figures_of(model, image), "fallback")["reason"] == "slower"
+    cured = figures_of(model, image.to(memory_format=torch.channels_last))
+    assert (kinds(cured), cured["primcache"]["misses"]) == ([], 1)
+
+
+@pytest.mark.heavy
+def test_a_separate_sum_ends_the_fallback_for_a_reference_kernel():
+    program = """
+        import torch, primcache
+        image, weight, skip = torch.ones(1, 4, 8, 8), torch.ones(4, 4, 3, 3), torch.ones(1, 4, 6, 6)
+        for serve in (
+            lambda: primcache.conv2d(image, weight, residual=skip),
+            lambda: primcache.add(primcache.conv2d(image, weight), skip),
+        ):
+            with primcache.record() as recording:
+                serve()
+            print([each["reason"] for each in recording.report().to_dict()["findings"]])
+    """
+    assert run_python(program, ONEDNN_MAX_CPU_ISA="SSE41").stdout == "['reference-kernel']\n[]\n"
+
+
+def test_a_library_ends_the_fallback_for_lack_of_one(monkeypatch):
+    with monkeypatch.context() as without_library:
+        without_library.setattr(library, "loaded", lambda: None)
+        finding = only(figures_of(primcache.relu, torch.ones(3)), "fallback")
+        assert (finding["reason"], "`primcache doctor`" in finding["advice"]) == (
+            "no-library",
+            True,
+        )
+        assert library.HOW_TO_GET_ONE in CliRunner().invoke(main, ["doctor"]).output
+    primcache.clear()
+    assert kinds(figures_of(primcache.relu, torch.ones(3))) == []
 
 
 def test_inference_mode_ends_the_fallback_for_a_gradient():
@@ -212,10 +309,13 @@ def test_a_start_up_pass_ends_a_costly_warm_up():
     assert kinds(report.from_events(later).to_dict()) == []
 
 
-def test_a_long_onednn_log_that_keeps_building_has_a_finding(tmp_path):
-    calls = [conv(channels=n // 2) for n in range(10_500)]
-    log = [line.replace(",0.5", ",50") for line in onednn_log(calls)]
-    assert kinds(read_log(tmp_path, log).to_dict()) == ["building"]
+def test_fewer_shapes_end_the_building_in_a_long_onednn_log(tmp_path):
+    def found(shapes):
+        calls = [conv(channels=n // 2 % shapes) for n in range(10_500)]
+        log = [line.replace(",0.5", ",50") for line in onednn_log(calls)]
+        return kinds(read_log(tmp_path, log).to_dict())
+
+    assert (found(10_500), found(8)) == (["building"], [])
 
 
 REASONS = [("miss", reason) for reason in ("cold", "shape", "evicted", "layout", "threads")]

@@ -53,11 +53,11 @@ def test_training_is_not_told_to_freeze_its_weights(tmp_path):
     assert only(figures, "weight-reorders")["advice"].startswith("Training")
 
 
-def test_fallbacks_get_advice_except_deliberate_routing():
+def test_every_fallback_gets_advice():
     events = [call("fallback", reason) for reason in ("slower", "dtype", "dtype", "novel")]
     figures = report.from_events(events).to_dict()
     found = [(each["reason"], each["calls"], each["cost_ms"]) for each in figures["findings"]]
-    assert found == [("dtype", 2, 2 * EXEC_MS), ("novel", 1, EXEC_MS)]
+    assert found == [("dtype", 2, 2 * EXEC_MS), ("slower", 1, EXEC_MS), ("novel", 1, EXEC_MS)]
     assert figures["primcache"]["fallbacks"] == 4
 
 

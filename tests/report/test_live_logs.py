@@ -68,6 +68,15 @@ image = image.to(memory_format=torch.channels_last)
     assert not set(kinds(run(tmp_path, before + advised + serve))) & expected
 
 
+@pytest.mark.heavy
+def test_packing_ends_the_weight_reorders_under_primcache(tmp_path):
+    serve = "for _ in range(9): primcache.conv2d(torch.ones(1, 32, 8, 8), weight)"
+    before = PRIMCACHE + "weight = torch.ones(32, 32, 3, 3)\n"
+    assert "primcache.pack" in only(run(tmp_path, before + serve), "weight-reorders")["advice"]
+    advised = "weight = primcache.pack(weight)\n"
+    assert "weight-reorders" not in kinds(run(tmp_path, before + advised + serve))
+
+
 def test_forked_torch_workers_do_not_thrash(tmp_path):
     code = """
 import multiprocessing

@@ -79,6 +79,15 @@ def test_packing_fails_a_hit():
         call()
 
 
+def test_a_plain_weight_is_no_packing_but_the_report_names_it():
+    image, weight = torch.zeros(1, 96, 5, 5), torch.ones(96, 96, 3, 3)
+    primcache.conv2d(image, weight)
+    with expect_warm(3) as recording:
+        for _ in range(3):
+            primcache.conv2d(image, weight)
+    assert "plain-weights" in str(recording.report())
+
+
 def test_packing_outside_any_call_fails():
     model = nn.Sequential(nn.Linear(64, 64)).eval()
     with pytest.raises(AssertionError, match="ms of packing"), expect_warm(0):

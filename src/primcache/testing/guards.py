@@ -33,6 +33,7 @@ def expect_warm(
 
     At least `min_calls` calls must run a plan. Building kernels and packing weights may take
     `build_ms` together, under any outcome. A call may fall back only for a reason in `fallbacks`.
+    Reading a plain weight, which no warm-up can spare, is part of running a plan.
     """
     allowed = _checked_reasons(fallbacks)
     _check_bounds(min_calls, build_ms)

@@ -15,14 +15,21 @@ _FALLBACK_ADVICE = {
     "layout": "Pass strided tensors: .to_dense() a sparse one, .resolve_neg() a negated view.",
     "too-large": "Split the call, so that each tensor has under 2 GiB.",
     "empty": "Nothing to change: there is no work in an empty tensor.",
-    "reference-kernel": "oneDNN has only a slow kernel for this layout. Try contiguous inputs.",
-    "unimplemented": "oneDNN has no kernel for these arguments. Call torch directly here.",
+    "reference-kernel": (
+        "oneDNN has only slow code for this call, in any layout. If it has residual= or "
+        "activation=, make those calls of their own. Otherwise call torch directly here."
+    ),
+    "unimplemented": "No kernel takes these arguments. Call torch directly here.",
+    "slower": (
+        "torch is the faster choice for channels-first images. To pool in oneDNN, pass them as "
+        ".to(memory_format=torch.channels_last)."
+    ),
     "subclass": "Pass plain tensors if the subclass's behaviour isn't needed here.",
     "tracing": "Expected while tracing. To compile, use torch.compile(backend='primcache').",
     "autograd": (
         "If no gradient is needed, run under torch.inference_mode(), outside any dual_level()."
     ),
-    "no-library": "oneDNN could not be loaded: `primcache doctor` says why.",
+    "no-library": "No oneDNN could be loaded. Run `primcache doctor`, which says how to get one.",
 }
 _OTHER_FALLBACK_ADVICE = "The result is torch's own. Call torch directly here to skip the attempt."
 _CHANGE_ADVICE = {
@@ -35,13 +42,13 @@ _MANY_CHANGES = 8
 
 
 def cause_findings(plans: PlanLog) -> Iterator[Finding]:
-    """Fallbacks other than deliberate routing, a disabled cache, and keys that keep changing."""
+    """Fallbacks, a disabled cache, and keys that keep changing."""
     settled = new_keys_in_tail(plans.cache).is_quiet and not plans.cache.hides_hits
     for (outcome, op, reason), cause in plans.causes.items():
         calls = counted(cause.cost.count, "call")
         why = f"{reason}: {cause.detail}" if cause.detail else reason
         facts: dict[str, Any] = {"reason": reason, "calls": cause.cost.count}
-        if outcome == "fallback" and reason != "slower":
+        if outcome == "fallback":
             kind, summary = "fallback", f"torch computed {calls} of {op} ({why})."
             advice = _FALLBACK_ADVICE.get(reason, _OTHER_FALLBACK_ADVICE)
         elif reason == "disabled":

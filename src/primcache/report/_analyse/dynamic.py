@@ -150,9 +150,10 @@ def _advice(cache: Cache, lead: _Family, cost: float, settled: bool) -> str:
             "probably cost more than that."
         )
     names = [each["name"] for each in lead.ranges()]
-    if names == ["batch"]:
+    is_convolution = "conv" in lead.primitive
+    if names == ["batch"] or (is_convolution and all(name.endswith(" dim 0") for name in names)):
         change = "pad batches to a few fixed sizes, such as powers of two"
-    elif "conv" in lead.primitive or {"height", "width"} & set(names):
+    elif is_convolution or {"height", "width"} & set(names):
         change = f"resize or pad inputs to a few fixed values of {' and '.join(names)}"
     else:
         change = "pad inputs to a few fixed sizes (in a tokenizer, pad_to_multiple_of=16)"

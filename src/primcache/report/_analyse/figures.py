@@ -17,7 +17,7 @@ from primcache.report._analyse.capacity import hit_rate_curve, rebuilds
 from primcache.report._analyse.causes import cause_findings, cause_rows
 from primcache.report._analyse.dynamic import dynamic_shapes
 from primcache.report._analyse.finding import Finding
-from primcache.report._analyse.kernels import reference_kernels, reorders
+from primcache.report._analyse.kernels import plain_weights, reference_kernels, reorders
 from primcache.report._analyse.verdict import notes, verdict
 from primcache.report._analyse.warmup import (
     miss_curve,
@@ -76,6 +76,7 @@ def _plan_findings(plans: PlanLog) -> list[Finding]:
         *bypass_findings(plans),
         *repacking_findings(plans),
         *repair_findings(plans),
+        *plain_weights(plans.cache),
     ]
     return found + unexplained_building(plans.cache, found)
 

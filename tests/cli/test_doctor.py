@@ -9,7 +9,7 @@ from primcache.core import library
 
 def test_doctor_shows_library_isa_threads_and_dtypes():
     torch.set_num_threads(3)
-    primcache.configure(capacity=77)
+    primcache.configure(capacity=77, max_isa="avx2")
     result = CliRunner().invoke(main, ["doctor"])
     assert result.exit_code == 0, result.output
     facts = {line[:14].strip(): line[14:] for line in result.output.splitlines()}
@@ -21,6 +21,7 @@ def test_doctor_shows_library_isa_threads_and_dtypes():
     assert "softmax primcache:softmax, layer_norm " in facts["bfloat16"]
     assert facts["as int8"].startswith("linear primcache:int8, conv2d ")
     assert facts["as bfloat16"].startswith("linear primcache:16-bit, conv2d ")
+    assert facts["float32 model"] == "linear primcache:product, conv2d primcache:product"
     assert "by torch" not in result.output
     assert "capacity=77" in facts["settings"]
     assert facts["softmax"].startswith("jit:")

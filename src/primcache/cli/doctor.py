@@ -59,10 +59,13 @@ def doctor() -> None:
 
 
 def _kernels() -> dict[str, str]:
-    """What a few usual calls run on here, in each dtype and at each precision."""
+    """What a few usual calls run on here, in each dtype, in a model and at each precision."""
     import torch
 
     import primcache
+
+    def spelled(recording: primcache.Recording) -> str:
+        return ", ".join(f"{it.op} {it.impl or 'by torch'}" for it in recording.events)
 
     def row(dtype: torch.dtype, precision: Any) -> str:
         rows, image = torch.ones(8, 64, dtype=dtype), torch.ones(1, 16, 8, 8, dtype=dtype)
@@ -74,7 +77,17 @@ def _kernels() -> dict[str, str]:
             if precision is None:
                 primcache.softmax(rows)
                 primcache.layer_norm(rows, (64,))
-        return ", ".join(f"{it.op} {it.impl or 'by torch'}" for it in recording.events)
+                primcache.gelu(rows)
+        return spelled(recording)
+
+    def in_a_model() -> str:
+        layers = torch.nn.ModuleList([torch.nn.Linear(64, 64), torch.nn.Conv2d(16, 32, 3, 2)])
+        primcache.optimize(layers.eval())
+        with torch.no_grad(), primcache.override(strict=False), primcache.record() as recording:
+            layers[0](torch.ones(8, 64))
+            layers[1](torch.ones(1, 16, 8, 8))
+        return spelled(recording)
 
     dtypes = {name: row(getattr(torch, name), None) for name in ("float32", "bfloat16", "float16")}
-    return dtypes | {f"as {name}": row(torch.float32, name) for name in ("bfloat16", "int8")}
+    precisions = {f"as {name}": row(torch.float32, name) for name in ("bfloat16", "int8")}
+    return dtypes | {"float32 model": in_a_model()} | precisions

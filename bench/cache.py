@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -122,6 +123,31 @@ def _recording() -> Iterator[tuple[str, float, float]]:
         yield name, microseconds, microseconds / medians["not recorded"]
 
 
+def _recording_other_outcomes() -> Iterator[tuple[str, float, float, float]]:
+    """What recording adds to each kind of call, beside the time of a hit that is not recorded."""
+    doubles, count = torch.randn(1, 16, dtype=torch.float64), 400
+    kinds: dict[str, Callable[[], Callable[[], object]]] = {
+        "hit": lambda: _cycle(primcache.softmax, 8),
+        "a shape never seen": lambda: _never_repeating(primcache.softmax),
+        "fallback": lambda: lambda: primcache.softmax(doubles, -1),
+    }
+    samples: defaultdict[tuple[str, bool], list[float]] = defaultdict(list)
+    for _, name, is_recorded in itertools.product(range(9), kinds, (False, True)):
+        primcache.clear()
+        call = kinds[name]()
+        with primcache.record() if is_recorded else nullcontext():
+            for _ in range(40):
+                call()
+            start = time.perf_counter()
+            for _ in range(count):
+                call()
+            samples[name, is_recorded].append((time.perf_counter() - start) / count * 1e6)
+    medians = {case: statistics.median(times) for case, times in samples.items()}
+    for name in kinds:
+        plain, recorded = medians[name, False], medians[name, True]
+        yield name, plain, recorded, (recorded - plain) / medians["hit", False]
+
+
 def main() -> None:
     print(machine())
     print_table(
@@ -131,6 +157,11 @@ def main() -> None:
     )
     print_table("A hit, by entries in the LRU", ["entries", "times eager's time"], _entries())
     print_table("A hit, by how it is recorded", ["hit", "µs", "times a plain hit"], _recording())
+    print_table(
+        "Recording, by outcome",
+        ["call", "µs", "µs, recorded", "the difference, in plain hits"],
+        _recording_other_outcomes(),
+    )
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from support.outcomes import ISAS, in_our_kernel, on_route, onednn_runs
 
 import primcache
 from primcache.core import native
-from primcache.kernels import packed_product
+from primcache.kernels import packed_onednn
 
 rows = st.integers(1, 9) | st.sampled_from([17, 70, 131])
 sizes = st.integers(1, 5) | st.sampled_from([16, 63, 64, 65, 130, 400])
@@ -38,7 +38,7 @@ def on_kernel(name, calls=1):
     """One build of our int8 kernel, or oneDNN's product, which gives the same sums without VNNI."""
     is_ours = name in ISAS
     with pytest.MonkeyPatch.context() as patch, on_route(name if is_ours else "fastest"):
-        patch.setattr(packed_product, "has_faster_instructions", lambda *_: not is_ours)
+        patch.setattr(packed_onednn, "has_faster_instructions", lambda *_: not is_ours)
         primcache.clear()
         with in_our_kernel("int8" if is_ours else name, calls), poisoned_results():
             yield

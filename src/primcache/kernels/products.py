@@ -11,7 +11,7 @@ from primcache.core.errors import require
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Packed, Solution, Stage, stage_unless_matching
 from primcache.core.primitive import Primitive
-from primcache.core.steps import RESULT, Onednn, Place
+from primcache.core.steps import ABSENT, RESULT, Finish, Onednn, Place
 from primcache.kernels import processor, quirks
 from primcache.kernels.pointwise import Function
 from primcache.kernels.row_product import RowProduct, WeightForm
@@ -38,6 +38,14 @@ class Rows(NamedTuple):
     @property
     def stored(self) -> DType:
         return self.weight.stored if self.weight else self.result.dtype
+
+    @property
+    def finish(self) -> Finish:
+        """The epilogue of a linear layer, as our own kernels take it."""
+        epilogue = self.product.epilogue
+        bias = Place(2) if epilogue.has_bias else ABSENT
+        residual = Place(3) if epilogue.has_residual else ABSENT
+        return Finish(self.product.dtype, RESULT, bias, residual, *self.activation)
 
     def stages_with(self, source: Stage | None) -> tuple[Stage | None, ...]:
         slot = self.product.slots[0]

@@ -66,7 +66,7 @@ def _converted(problem: Any, wide: Solution) -> Solution:
         if format and slot == _WEIGHT:
             dtype, meta = _stored(problem), Meta.dense((format.laid_out_bytes // 4,), FLOAT32)
         is_staged = slot < len(wide.stages) and wide.stages[slot]
-        if is_staged or meta.dtype != FLOAT32 or dtype not in HALVES:
+        if is_staged or dtype not in HALVES:
             steps.slot(slot, meta)
             continue
         narrow = steps.slot(slot, meta._replace(dtype=dtype)), dtype

@@ -21,7 +21,7 @@ from primcache.core.operator import (
     Stage,
     stage_unless_matching,
 )
-from primcache.kernels import packed_product
+from primcache.kernels import packed_onednn, packed_product
 from primcache.kernels.epilogue import Epilogue
 from primcache.kernels.products import ROWS, STACKS, Rows, Stacks, weight_form
 from primcache.kernels.row_product import RowProduct, WeightForm
@@ -237,7 +237,7 @@ LINEAR = Operator(
     attributes={"activation": "str?"},
     reference=_linear_reference,
     problem=_linear_problem,
-    candidates=(*packed_product.CANDIDATES, STREAM, widened(ROWS), ROWS),
+    candidates=(*packed_onednn.CANDIDATES, *packed_product.CANDIDATES, STREAM, widened(ROWS), ROWS),
     gradient=Gradient(_linear_backward, reads=((1,), (0,))),
     casts_result=False,
 )

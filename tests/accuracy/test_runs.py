@@ -199,15 +199,20 @@ def test_bad_arguments_raise(argument, error, message):
         accuracy.check(**{"model": nn.ReLU(), "inputs": (torch.ones(2),), **argument})
 
 
-def test_only_the_candidates_calls_in_onednn_are_counted():
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
+def test_only_the_candidates_calls_are_counted_whichever_kernel_ran(route):
     def twice_and_once_in_float64(x):
-        return primcache.exp(primcache.exp(x)) + 0 * primcache.exp(x.double()).float()
+        return primcache.abs(primcache.abs(x)) + 0 * primcache.abs(x.double()).float()
 
-    case = Computes(lambda x: x.exp().exp()), (torch.rand(64),)
-    with primcache.override(route="onednn"):
+    case = Computes(lambda x: x.abs()), (torch.randn(64),)
+    with primcache.override(route=route), primcache.record() as recording:
         result = accuracy.check(*case, lambda model: twice_and_once_in_float64)
     assert (result.onednn_calls, dict(result.fallbacks)) == (2, {"dtype": 1})
-    assert "none of primcache's calls ran in oneDNN" in str(accuracy.check(*case, unchanged))
+    ours = {event.impl.startswith("primcache:") for event in recording.events if event.impl}
+    assert ours == {route == "fastest"}
+    assert "calls in primcache: 2; fallbacks: 1 dtype" in str(result)
+    assert not result.notes
+    assert "primcache computed none of the calls" in str(accuracy.check(*case, unchanged))
 
 
 @pytest.mark.parametrize("training", [False, True])

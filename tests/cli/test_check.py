@@ -68,7 +68,7 @@ def test_a_factory_in_the_current_directory_passes(target):
     lines = finished.stdout.splitlines()
     assert finished.exit_code == 0
     assert lines[0] == "pass: 1 of 1 tensors pass against float64"
-    assert lines[1] == "calls in oneDNN: 1; fallbacks: none"
+    assert lines[1] == "calls in primcache: 1; fallbacks: none"
     assert lines[4].split()[:2] == ["output", "pass"]
 
 

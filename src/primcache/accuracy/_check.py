@@ -166,7 +166,7 @@ def _judge(
         method="fp64" if golden else "cosine",
         method_reason=obstacle,
         comparisons=comparisons,
-        onednn_calls=actual.onednn_calls,
+        onednn_calls=actual.computed_calls,
         fallbacks=actual.stats.fallbacks,
         unneeded_tolerances=_unneeded(table, evidence),
         notes=tuple(_caveats(comparisons, actual, eager)),
@@ -238,8 +238,8 @@ def _unneeded(table: Sequence[Tolerance], evidence: Sequence[Evidence]) -> tuple
 
 
 def _caveats(comparisons: Sequence[Comparison], actual: Run, eager: Run) -> Iterable[str]:
-    if not actual.onednn_calls:
-        yield "none of primcache's calls ran in oneDNN, so this says nothing about its kernels."
+    if not actual.computed_calls:
+        yield "primcache computed none of the calls, so this says nothing about its kernels."
     if not torch.equal(actual.generator_state, eager.generator_state):
         yield "the candidate drew other random numbers than eager, so their dropout may differ."
     loose = [

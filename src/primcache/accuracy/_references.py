@@ -17,7 +17,7 @@ def run_eager(subject: Subject, conditions: Conditions) -> Run:
     with override(strict=False):
         eager = run(subject.copy(), conditions)
         # Otherwise primcache would be measured against its own error, and always pass.
-        return run(subject.copy(), conditions, mode=Recorder()) if eager.onednn_calls else eager
+        return run(subject.copy(), conditions, mode=Recorder()) if eager.computed_calls else eager
 
 
 def run_golden(subject: Subject, conditions: Conditions, eager: Run) -> Run:

@@ -49,7 +49,7 @@ class Result:
     first_module: str | None = None
     """The first module whose output went wrong; ``(model)`` if only the whole model's did."""
     onednn_calls: int = 0
-    """primcache's calls that ran in oneDNN during the candidate's run, on any thread."""
+    """The candidate's calls, on any thread, that ran in oneDNN or in primcache's own kernels."""
     fallbacks: Mapping[str, int] = field(default_factory=dict)
     """Its calls that torch computed, by reason."""
     unneeded_tolerances: tuple[Tolerance, ...] = ()

@@ -47,7 +47,8 @@ class Run:
         return self.state | self.results
 
     @property
-    def onednn_calls(self) -> int:
+    def computed_calls(self) -> int:
+        """The calls that primcache did not leave to torch."""
         return self.stats.calls - sum(self.stats.fallbacks.values())
 
 

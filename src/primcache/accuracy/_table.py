@@ -53,7 +53,7 @@ def _verdict(result: dict[str, Any]) -> str:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in result["fallbacks"].items())
     lines = [
         f"{status}: {total - failed} of {total} tensors pass against {against}",
-        f"calls in oneDNN: {result['onednn_calls']:,}; fallbacks: {reasons or 'none'}",
+        f"calls in primcache: {result['onednn_calls']:,}; fallbacks: {reasons or 'none'}",
     ]
     if result["method_reason"]:
         lines.append(f"no float64 run: {result['method_reason']}")

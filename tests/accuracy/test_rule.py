@@ -15,7 +15,9 @@ from support.faults import (
 )
 from torch import nn
 
+import primcache
 from primcache import accuracy
+from primcache.kernels import processor
 
 PRECISIONS = [
     pytest.param({}, 1.0001, id="float32"),
@@ -121,11 +123,15 @@ def test_a_long_sum_passes_where_eager_drifts():
 
 @pytest.mark.parametrize("length", [4096, 16384])
 @pytest.mark.parametrize("rows", [1, 16])
-def test_a_packed_product_of_positive_numbers_passes(rows, length):
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_packed_product_of_positive_numbers_passes(is_ours, rows, length, monkeypatch):
+    monkeypatch.setattr(processor, "multiplies_models", lambda: is_ours)
     model = nn.Linear(length, 64)
     nn.init.uniform_(model.weight, 0, 1)
-    result = accuracy.check(model, (torch.rand(rows, length),))
+    with primcache.record() as recording:
+        result = accuracy.check(model, (torch.rand(rows, length),))
     assert result, str(result)
+    assert {event.impl == "primcache:product" for event in recording.events} == {is_ours}
     assert result.onednn_calls == 1
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from support.comparison import assert_same_bits
-from support.outcomes import in_our_kernel
+from support.outcomes import in_onednn, in_our_kernel
 from support.pointwise import BINARY, NAMES, plain_call
 
 import primcache
@@ -233,20 +233,26 @@ def test_a_known_call_still_sees_gradients_and_the_negative_bit():
     assert primcache.mul(ones, torch.ones(3, requires_grad=True)).requires_grad
 
 
-def test_layer_norm_reads_each_calls_own_parameters():
+@pytest.mark.parametrize("strict", [True, False])
+def test_layer_norm_reads_each_calls_own_parameters(strict):
+    with in_onednn() if strict else in_our_kernel("layer_norm"):
+        primcache.layer_norm(torch.randn(5, 8), (8,))
+    before = primcache.stats()
     wide, row = torch.randn(2, 16), torch.randn(8)
     for input in (torch.randn(5, 8), row):
         for weight, bias in [torch.randn(2, 8), torch.randn(2, 8), wide[:, ::2], (row, row)] * 2:
-            with primcache.override(strict=True):
+            with primcache.override(strict=strict):
                 actual = primcache.layer_norm(input, (8,), weight, bias)
             torch.testing.assert_close(actual, torch.layer_norm(input, (8,), weight, bias))
+    assert not (primcache.stats() - before).fallbacks
     with pytest.raises(RuntimeError, match="shape"):
         primcache.layer_norm(torch.randn(5, 8), (8,), torch.randn(7), torch.randn(8))
 
 
-def test_a_known_call_reads_its_parameters_and_sees_their_gradients():
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_known_call_reads_its_parameters_and_sees_their_gradients(strict):
     norm, input = primcache.optimize(torch.nn.LayerNorm(8)), torch.randn(5, 8)
-    with torch.no_grad(), primcache.override(strict=True):
+    with torch.no_grad(), primcache.override(strict=strict):
         norm(input)
         norm.bias.add_(3)
         torch.testing.assert_close(norm(input), torch.layer_norm(input, (8,)) + 3)
@@ -280,13 +286,14 @@ def test_a_recording_changes_nothing_of_a_linear_layer(data, leading, sizes, has
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("strict", [True, False])
 @torch.no_grad()
-def test_linear_layers_of_one_shape_share_a_signature_but_no_parameters(has_bias):
+def test_linear_layers_of_one_shape_share_a_signature_but_no_parameters(strict, has_bias):
     first, second = (primcache.optimize(torch.nn.Linear(9, 6, has_bias)) for _ in range(2))
     input = torch.randn(5, 9)
-    with primcache.override(strict=True):
+    with primcache.override(strict=strict):
         first(input)
-    with primcache.override(strict=True), without_learning():
+    with primcache.override(strict=strict), without_learning():
         for layer in (second, first, second):
             for parameter in layer.parameters():
                 parameter.add_(1)

@@ -8,7 +8,6 @@ _PRODUCTS = """
     from torch import nn
 
     torch.set_grad_enabled(False)
-    primcache.configure(strict=True)
     stack, images = torch.randn(1, 300, 300), torch.randn(2, 64, 30, 30)
     layers = [
         (nn.Conv2d(64, 128, 3, padding=1), images),
@@ -25,14 +24,21 @@ _PRODUCTS = """
     torch.set_num_threads(len(os.sched_getaffinity(0)) + 2)
     is_dynamic = ctypes.CDLL("libgomp.so.1").omp_get_dynamic
     before = is_dynamic()
-    actual = [primcache.matmul(each, each) for each in (stack, stack[0])]
-    actual += [primcache.optimize(layer)(input) for layer, input in layers]
+    actual = []
+    primcache.configure(max_isa="avx2")  # which asks for our products on any processor
+    with primcache.record() as recording:
+        for route in ("onednn", "fastest"):
+            primcache.configure(route=route)
+            actual += [primcache.matmul(each, each) for each in (stack, stack[0])]
+            actual += [primcache.optimize(layer)(input) for layer, input in layers]
     assert is_dynamic() == before
     torch.set_num_threads(1)
-    for ours, eager in zip(actual, expected, strict=True):
+    for ours, eager in zip(actual, expected * 2, strict=True):
         assert (ours - eager).abs().max() < 1e-5 * eager.abs().max()
-    stats = primcache.stats()
-    assert stats.misses == stats.calls == len(expected), stats
+    kernels = [event.impl for event in recording.events]
+    assert len(kernels) == len(actual) and all(kernels), kernels
+    assert not any(name.startswith("primcache:") for name in kernels[: len(expected)]), kernels
+    assert kernels[-3:-1] == ["primcache:product", "primcache:layer_norm"], kernels
 """
 
 

@@ -14,7 +14,7 @@ from support.dense import (
     poisoned_results,
     sides,
 )
-from support.outcomes import in_onednn
+from support.outcomes import assert_ran_in_onednn, in_onednn, in_our_kernel
 from torch import nn
 
 import primcache
@@ -56,6 +56,17 @@ def test_special_values_reach_only_their_own_outputs(operand, special, side):
 def test_a_weight_with_gaps():
     input, weight = torch.randn(2, 19, 7, 7), torch.randn(21, 38, 1, 1)[:, ::2]
     assert_product(convolve(input, nn.Parameter(weight)), "conv2d", input, weight, length=19)
+
+
+@torch.no_grad()
+def test_the_default_route_leaves_only_channels_last_images_to_our_product(monkeypatch):
+    monkeypatch.setattr("primcache.kernels.processor.multiplies_models", lambda: True)
+    layer, input = primcache.optimize(nn.Conv2d(19, 21, 1, bias=False)), torch.randn(2, 19, 7, 7)
+    with primcache.record() as recording:
+        assert_product(layer(input), "conv2d", input, layer.weight, length=19)
+    assert_ran_in_onednn(*recording.events)
+    with in_our_kernel("product"):
+        layer(input.contiguous(memory_format=torch.channels_last))
 
 
 def test_one_plain_copy_serves_every_size_and_gives_way_to_channels_last():

@@ -1,5 +1,7 @@
 """Shape-free plans: a bounded set of kernels serves every row count."""
 
+import re
+
 import pytest
 import torch
 from support.comparison import assert_same_bits
@@ -73,7 +75,10 @@ _MODEL_SWEEP = """
 
 def test_500_row_counts_build_at_most_68_kernels_for_a_models_layer():
     log = run_python(_MODEL_SWEEP, ONEDNN_VERBOSE="2").stdout
-    assert 0 < log.count(",create:cache_miss,") <= 68
+    built = [line for line in log.splitlines() if ",create:cache_miss," in line]
+    # With AVX2's kernels, each row count up to 64 has its own, so that no rows are padded.
+    least = 64 if any(re.search(r",inner_product,\w+:avx2,", line) for line in built) else 1
+    assert least <= len(built) <= 68
 
 
 @pytest.mark.usefixtures("few_threads")

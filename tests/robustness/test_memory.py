@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import dense
 from support.memory import code_bytes, heap_bytes, resident_bytes
+from support.outcomes import assert_ran_in_onednn
 from support.processes import run_python
 from torch import nn
 
@@ -39,16 +40,20 @@ def test_no_build_leaves_anything_behind(isa, routes, activations):
     """
     lines = run_python(program, timeout=900, ONEDNN_MAX_CPU_ISA=isa).stdout.splitlines()
     assert len(lines) == len(routes)
-    for leaks, kernels in map(json.loads, lines):
+    for route, (leaks, kernels) in zip(routes, map(json.loads, lines), strict=True):
         assert leaks == {}
-        assert len(list(filter(None, kernels))) >= 4, kernels
+        ours = {name for name in kernels if name.startswith("primcache:")}
+        assert len(set(kernels) - ours - {""}) >= 4, kernels
+        assert ("primcache:layer_norm" in ours) == (route == "fastest"), kernels
 
 
 def growth_over(calls):
     """Of the heap and of generated code, with nothing cached, from the second call on."""
     primcache.configure(capacity=0, onednn_capacity=0)
     calls = iter(calls)
-    next(calls)
+    with primcache.record() as recording:
+        next(calls)
+    assert_ran_in_onednn(*recording.events)
     before, heap, code = primcache.stats(), heap_bytes(), code_bytes()
     count = sum(1 for _ in calls)
     assert (primcache.stats() - before).bypasses["disabled"] == count
@@ -77,7 +82,9 @@ def test_signals_of_ever_new_lengths():
 
 
 @pytest.mark.parametrize(("sizes", "capacity"), [(899, 32), pytest.param(10_000, 1024, marks=LONG)])
-def test_a_compiled_model_is_level_over_image_sizes(sizes, capacity):
+@pytest.mark.parametrize("has_ours", [False, True])
+def test_a_compiled_model_is_level_over_image_sizes(has_ours, sizes, capacity, monkeypatch):
+    monkeypatch.setattr("primcache.kernels.processor.multiplies_models", lambda: has_ours)
     torch.set_num_threads(1)
     primcache.configure(capacity=capacity, onednn_capacity=capacity)
     model = nn.Sequential()
@@ -98,6 +105,10 @@ def test_a_compiled_model_is_level_over_image_sizes(sizes, capacity):
     counted = primcache.stats() - before
 
     assert (counted.calls, counted.fallbacks) == (4 * sizes, {})
+    with torch.no_grad(), primcache.record() as recording:
+        compiled(torch.ones(1, 3, 9, 9))
+    ours = [event.impl.startswith("primcache:") for event in recording.events]
+    assert ours == [False, has_ours, has_ours, False]
     half = len(resident) // 2
     assert max(resident[half:]) - max(resident[:half]) < 24 * MIB
     # Each kernel reserves 256 KiB, so one leak for each size would be over 100 MiB.

@@ -39,6 +39,17 @@ def _fused(name, *operands, activations, **options):
             yield label, partial(call, activation=activation, residual=residual)
 
 
+def _on_both_routes(label, call):
+    """For calls that the default route gives to oneDNN only on some processors, or never."""
+
+    def by_onednn():
+        with primcache.override(route="onednn"):
+            call()
+
+    yield label, call
+    yield (label, "onednn"), by_onednn
+
+
 def _dense_calls(dtype, activations):
     random = partial(torch.randn, dtype=dtype)
     for packed in (False, True):
@@ -57,8 +68,10 @@ def _dense_calls(dtype, activations):
 def _model_calls():
     """The kernels that only a model's layers reach."""
     image, tokens = torch.randn(1, 64, 9, 9), torch.randn(1, 2, 9, 16)
-    for layer in (nn.Conv2d(64, 64, 3), nn.Conv2d(64, 8, 1, bias=False)):
-        yield str(layer), partial(primcache.optimize(nn.Sequential(layer).eval()), image)
+    convolutions = nn.Conv2d(64, 64, 3), nn.Conv2d(64, 32, 3), nn.Conv2d(64, 8, 1, bias=False)
+    for layer in (*convolutions, nn.Linear(9, 20)):
+        model = primcache.optimize(nn.Sequential(layer).eval())
+        yield from _on_both_routes(str(layer), partial(model, image))
     for name, function, operands in (
         ("pooling", nn.MaxPool2d(2), [image.to(memory_format=torch.channels_last)]),
         ("attention", nn.functional.scaled_dot_product_attention, [tokens] * 3),
@@ -71,7 +84,9 @@ def _every_call(activations):
     for dtype in dense.DTYPES:
         yield from (((dtype, *label), call) for label, call in _dense_calls(dtype, activations))
         row = torch.rand(2, 5000, dtype=dtype)
-        yield (dtype, "long layer norm"), partial(primcache.layer_norm, row, (5000,))
+        for size in (50, 5000):
+            norm = partial(primcache.layer_norm, row[:, :size], (size,))
+            yield from _on_both_routes((dtype, "layer_norm", size), norm)
         heads = torch.randn(1, 2, 9, 16, dtype=dtype)
         yield (dtype, "attention"), partial(primcache.scaled_dot_product_attention, *[heads] * 3)
         yield (dtype, "rms_norm"), partial(primcache.rms_norm, heads, (16,))
@@ -80,7 +95,7 @@ def _every_call(activations):
             weight = primcache.pack(torch.randn(20, 16, dtype=dtype), precision=precision)
             yield (dtype, precision), partial(primcache.linear, heads, weight)
         for name in FUNCTIONS:
-            yield (dtype, name), partial(getattr(primcache, name), row)
+            yield from _on_both_routes((dtype, name), partial(getattr(primcache, name), row))
     yield from ((call.name, call.run) for call in mixed_calls(5))
     yield from _model_calls()
 

@@ -58,7 +58,8 @@ def test_the_named_setting_ends_the_builds_of_a_bypass(kind, settings, operator)
 
 
 def test_inplace_calls_that_build_nothing_again_need_no_advice():
-    assert kinds(figures_of(sweep, primcache.softmax_)) == []
+    figures = figures_of(sweep, primcache.softmax_)
+    assert (kinds(figures), figures["caches"][0]["warm_up"]) == ([], "settled")
     primcache.configure(route="onednn")
     assert kinds(figures_of(sweep, primcache.softmax_, 9, [8, 9])) == []
 

@@ -45,7 +45,8 @@ def warm_up_state(cache: Cache, has_cause: bool) -> str:
     A first pass through a model misses until its last layer, so late misses count as continuing
     only when a finding explains them (`has_cause`) or the log is longer than any one pass.
     """
-    if cache.hides_hits or not (cache.lookups or cache.create_ms):
+    # primcache's header gives its level, and a run of bypasses alone has no lookups at any level.
+    if cache.hides_hits or not (cache.lookups or cache.create_ms or cache.layer == "primcache"):
         return "unknown"
     tail = misses_in_tail(cache)
     if tail.is_quiet:

@@ -70,10 +70,11 @@ class Binding:
 
     def resized(self, operands: tuple[Operand, ...], key: bytes) -> Binding:
         """For operands at which the front has found its sizeless solution to hold."""
-        op, _, *rest = self.signature
+        op, _, attributes, threads, keeps_to_onednn = self.signature
         new = object.__new__(Binding)
-        vars(new).update(vars(self), _problem=None, _description=None)
-        new.signature, new.key = Signature._make((op, operands, *rest)), key
+        new.__dict__ = vars(self).copy()
+        new.signature = Signature(op, operands, attributes, threads, keeps_to_onednn)
+        new.key, new._problem, new._description = key, None, None
         return new
 
     @property

@@ -8,7 +8,7 @@ import string
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from primcache.observe.events import Event, Outcome
@@ -77,6 +77,11 @@ def is_library(file: str) -> bool:
     return file.startswith(_library_folders())
 
 
+@lru_cache(4096)
+def _origin(file: str) -> Literal["graph", "library", "user"]:
+    return "graph" if file.startswith(_GENERATED) else "library" if is_library(file) else "user"
+
+
 def at_sites(sites: Iterator[str], function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function that publishes one event for each of `sites`, in their order."""
     return function(*arguments)
@@ -87,16 +92,15 @@ def call_site() -> str:
 
     In a compiled graph, that is the line of the model from which the call was traced.
     """
-    frame, folders = inspect.currentframe(), _library_folders()
+    frame = inspect.currentframe()
     while frame is not None:
-        code, site = frame.f_code, ""
-        if code is at_sites.__code__:
-            site = next(frame.f_locals["sites"], "")
-        elif code.co_filename.startswith(_GENERATED):
-            site = frame.f_globals.get(SITES, {}).get(frame.f_lineno, "")
-        elif not code.co_filename.startswith(folders):
-            site = f"{code.co_filename}:{frame.f_lineno}"
-        if site:
-            return site
+        origin = _origin(frame.f_code.co_filename)
+        if origin == "user":
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if origin == "graph":
+            if site := frame.f_globals.get(SITES, {}).get(frame.f_lineno):
+                return str(site)
+        elif frame.f_code is at_sites.__code__ and (site := next(frame.f_locals["sites"], "")):
+            return str(site)
         frame = frame.f_back
     return ""

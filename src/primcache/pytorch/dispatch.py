@@ -85,7 +85,7 @@ def _resize(original: Binding, operands: Values, key: bytes) -> Binding:
 def _fall_back(binding: Binding, operands: Values, out: Tensor | None, inplace: bool) -> Tensor:
     assert binding.refusal is not None
     op, _, attributes, *_ = binding.signature
-    return fall_back(op, operands, attributes, out, inplace, binding.refusal)
+    return fall_back(op, operands, attributes, out, inplace, binding.refusal, binding.signature)
 
 
 def _differentiate(binding: Binding, operands: Values, out: Tensor | None, inplace: bool) -> Tensor:

@@ -50,10 +50,12 @@ def fall_back(
     out: Tensor | None,
     inplace: bool,
     refusal: tuple[str, str],
+    signature: Signature | None = None,
 ) -> Tensor:
     """Computes apart from the destination, so that it takes any overlap and any kind of tensor.
 
     torch's own ``out=`` is never used: some of its kernels leave a strided one unwritten.
+    A caller that has the call's `signature` spares listeners the reading of it.
     """
     start = time.perf_counter()
     # Even under strict: torch's complaint about an invalid call says more than ours would.
@@ -74,9 +76,11 @@ def fall_back(
     plans.count_fallback(refusal[0])
     if listeners.active:
         milliseconds = (time.perf_counter() - start) * 1e3
-        # A tracer would record even the reading of a shape.
-        seen = tuple(None if refusal[0] == "tracing" else _readable(each) for each in operands)
-        call = Signature(op, seen, attributes, torch.get_num_threads()).describe
+        if signature is None:
+            # A tracer would record even the reading of a shape.
+            seen = tuple(None if refusal[0] == "tracing" else _readable(each) for each in operands)
+            signature = Signature(op, seen, attributes, torch.get_num_threads())
+        call = signature.describe
         site, none = call_site(), extras.NONE
         listeners.publish((call, "fallback", *refusal, site, 0.0, milliseconds, 0, none, none))
     return result

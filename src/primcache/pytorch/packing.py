@@ -247,11 +247,11 @@ def packed_form_of(tensor: Tensor) -> PackedWeight | Tensor:
 
 
 def operand_of(value: object) -> Operand:
+    if value is None:  # first, since asking torch's metaclass is slow
+        return None
     if isinstance(value, Tensor):
         return meta_of(value)
-    if isinstance(value, PackedWeight):
-        return value._operand
-    return None if value is None else Number(type(value))
+    return value._operand if isinstance(value, PackedWeight) else Number(type(value))
 
 
 def values_of(operand: Any) -> Any:

@@ -4,7 +4,6 @@ import pytest
 import torch
 from support.processes import run_python
 from support.verbose_logs import EXEC_MS, conv, kinds, onednn_log, only, read_log, relu, reorder
-from torch import nn
 from torch.backends import mkldnn
 
 
@@ -21,24 +20,28 @@ def figures_of(capfd, tmp_path):
     return figures
 
 
-def test_inference_ends_a_reference_kernel_and_so_do_torchs_own(figures_of, monkeypatch):
-    layer, steps = nn.LSTM(16, 16), torch.ones(5, 2, 16)
-    assert "torch.no_grad()" in only(figures_of(layer, steps), "reference-kernel")["advice"]
-    with torch.no_grad():
-        cured = figures_of(layer, steps)
-    assert cured["onednn"]["executions"]
-    assert "reference-kernel" not in kinds(cured)
-    monkeypatch.setattr(mkldnn, "enabled", False)
-    assert kinds(figures_of(layer, steps)) == []
+LSTM = """
+import torch
+layer, steps = torch.nn.LSTM(16, 16), torch.ones(5, 2, 16)
+for has_gradients, has_onednn in (True, True), (False, True), (True, False):
+    torch.backends.mkldnn.enabled = has_onednn
+    with torch.set_grad_enabled(has_gradients):
+        layer(steps)
+    print("next", flush=True)
+"""
 
 
 @pytest.mark.heavy
-def test_the_whole_instruction_set_ends_a_reference_kernel(figures_of, tmp_path):
-    program = "import torch\nwith torch.no_grad(): torch.nn.LSTM(16, 16)(torch.ones(5, 2, 16))"
-    log = run_python(program, ONEDNN_VERBOSE="2", ONEDNN_MAX_CPU_ISA="SSE41").stdout
-    finding = only(read_log(tmp_path, log.encode()).to_dict(), "reference-kernel")
-    assert "ONEDNN_MAX_CPU_ISA" in finding["advice"]
-    assert "reference-kernel" not in kinds(figures_of(exec, program, {}))
+def test_each_of_three_changes_ends_a_reference_kernel(tmp_path):
+    def passes(isa):
+        logs = run_python(LSTM, ONEDNN_VERBOSE="2", ONEDNN_MAX_CPU_ISA=isa).stdout.split("next\n")
+        return [read_log(tmp_path, log.encode()).to_dict() for log in logs[:3]]
+
+    training, inference, by_torch = passes("AVX2")
+    assert "torch.no_grad()" in only(training, "reference-kernel")["advice"]
+    assert "ONEDNN_MAX_CPU_ISA" in only(passes("SSE41")[1], "reference-kernel")["advice"]
+    assert inference["onednn"]["executions"]
+    assert "reference-kernel" not in kinds(inference) + kinds(by_torch)
 
 
 def test_level_2_ends_the_lack_of_cache_lines(figures_of):

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING
 
-import sniffbom
+from bs4.dammit import EncodingDetector
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -19,7 +19,6 @@ MAX_LINE_LENGTH = 65_536
 
 _BLOCK_BYTES = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
-_MARKED_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -68,9 +67,9 @@ def unzipped(
 
 def text_blocks(content: io.RawIOBase) -> Iterator[str]:
     """Decode by the byte-order mark, or else as UTF-8; bytes that don't fit are replaced."""
-    with sniffbom.text_stream(
-        content, errors="replace", among=_MARKED_ENCODINGS, newline=""
-    ) as text:
+    buffered = io.BufferedReader(content, _BLOCK_BYTES)
+    _, encoding = EncodingDetector.strip_byte_order_mark(buffered.peek(4))
+    with io.TextIOWrapper(buffered, encoding or "utf-8", errors="replace", newline="") as text:
         while block := text.read(_BLOCK_BYTES):
             yield block
 

@@ -249,3 +249,20 @@ def test_a_compiled_call_has_the_site_of_the_models_line(is_autocast):
         site_of(Block, "up"),
         site_of(Model, "head"),
     ]
+
+
+@torch.no_grad()
+def test_a_layer_that_only_an_earlier_graph_ran_is_taken(compile_model):
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key, self.unused = (nn.Linear(16, 16) for _ in range(3))
+
+        def forward(self, input, cache=None):
+            return self.query(input) * (self.key(input) if cache is None else cache)
+
+    compiled, input = compile_model(Caching()), torch.randn(3, 16)
+    compiled(input, compiled(input))
+    explanation = primcache.explain(compiled)
+    assert [layer.taken for layer in explanation.layers] == [True, True, False]
+    assert "compiled: 1 graph, 0 breaks\n  in primcache: 1 linear\n" in explanation

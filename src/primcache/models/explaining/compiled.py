@@ -20,7 +20,11 @@ Path = tuple[str, ...]
 
 
 class Compilation:
-    """For each function that Dynamo traced, the graph that ran last on a model's weights."""
+    """For each function that Dynamo traced, the graph that ran last on a model's weights.
+
+    A module's fate is from the last graph that ran it, which may be an earlier one: `generate`
+    projects the keys of cross-attention only for its first token.
+    """
 
     def __init__(self, named: Mapping[str, nn.Module]) -> None:
         self._modules = {tuple(filter(None, name.split("."))): it for name, it in named.items()}
@@ -38,11 +42,11 @@ class Compilation:
         """The modules inside a ``torch.compile``, whatever its backend."""
         self.fates: dict[nn.Module, Fate] = {}
         self.joined_to: dict[nn.Module, Tensor] = {}
-        self.graphs: list[Ledger] = []
-        for ledger, use in reversed(self._latest_uses()):
+        uses = self._own_uses()
+        self.graphs = _latest(uses)
+        for ledger, use in uses:
             self._read_paths(ledger, use)
             self._read_weights(ledger, use)
-            self.graphs.append(ledger)
         if settings.current().keeps_to_onednn:
             left = Fate(False, "stays with torch: oneDNN has no kernel for it")
             self.fates |= {module: left for module, fate in self.fates.items() if fate.formula}
@@ -66,19 +70,18 @@ class Compilation:
                 found.setdefault("{}:{}".format(*own[-1]), reason.strip().partition("\n")[0])
         return found
 
-    def _latest_uses(self) -> list[tuple[Ledger, Use]]:
+    def _own_uses(self) -> list[tuple[Ledger, Use]]:
+        """From the earliest on."""
         uses = [(it, use) for it in graphs.ledgers() for use in it.uses.copy().values()]
-        is_compiled = self.wrapped or any(self._is_on_its_weights(use) for _, use in uses)
-        latest, seen = [], set[object]()
-        for ledger, use in sorted(uses, key=lambda pair: -pair[1].time) if is_compiled else ():
-            is_own = self._is_on_its_weights(use) or (
-                not use.weights and self._is_in_a_forward(ledger.lines)
+        if not (self.wrapped or any(self._is_on_its_weights(use) for _, use in uses)):
+            return []
+        return [
+            (ledger, use)
+            for ledger, use in sorted(uses, key=lambda pair: pair[1].time)
+            if (
+                self._is_on_its_weights(use) if use.weights else self._is_in_a_forward(ledger.lines)
             )
-            keys = {(ledger.function, weight) for weight in use.weights or [(0, 0)]}
-            if is_own and seen.isdisjoint(keys):
-                latest.append((ledger, use))
-                seen |= keys
-        return latest
+        ]
 
     def _is_on_its_weights(self, use: Use) -> bool:
         return any(weight in self._owners for weight in use.weights)
@@ -118,6 +121,17 @@ class Compilation:
             module = by_id.get(origin.module_id) if module is None else module
             if module is not None and type(module).__name__ == origin.kind:
                 self.fates[module] = fate
+
+
+def _latest(uses: Sequence[tuple[Ledger, Use]]) -> list[Ledger]:
+    """The graphs that no later one of the same function has replaced."""
+    latest, seen = [], set[object]()
+    for ledger, use in reversed(uses):
+        keys = {(ledger.function, weight) for weight in use.weights or [(0, 0)]}
+        if seen.isdisjoint(keys):
+            latest.append(ledger)
+            seen |= keys
+    return latest[::-1]
 
 
 def _above(path: Sequence[str], steps: int) -> Path:

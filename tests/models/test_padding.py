@@ -72,7 +72,9 @@ def test_only_kept_positions_are_computed(family):
     assert_skips(skipping(model), expected, batch)
 
 
-@pytest.mark.parametrize("family", [families.bert, families.llama, small_models.gpt2])
+@pytest.mark.parametrize(
+    "family", [families.bert, eager_bert, mpnet, families.llama, small_models.gpt2]
+)
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.float32])
 def test_any_pattern_of_padding(family, dtype):
     plain, model = family(), skipping(family())
@@ -83,7 +85,7 @@ def test_any_pattern_of_padding(family, dtype):
         batch = {"input_ids": torch.randint(99, (5, 8)), "attention_mask": mask.to(dtype)}
         actual, expected = model(**batch), plain(**batch)
         assert_same_where_kept(actual[0], expected[0], batch)
-        if family is families.bert:
+        if "pooler_output" in expected:
             assert_same(actual.pooler_output, expected.pooler_output)
 
 

@@ -97,6 +97,8 @@ def positions_of(stack: nn.Module, arguments: Mapping[str, Any]) -> Positions | 
     if not all(hasattr(it, "get_seq_length") and not it.get_seq_length() for it in caches):
         return None
     kept = mask != 0
+    # Where every key is masked, an added mask hides none of them.
+    kept |= ~kept.any(1, keepdim=True)
     if kept.all():
         return None
     # Whatever the mask says, a pooler reads the first position, and `generate` the last.

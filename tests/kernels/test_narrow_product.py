@@ -21,10 +21,10 @@ from support.dense import (
     misaligned,
     poisoned_results,
 )
-from support.outcomes import ISAS, in_our_kernel, on_route, onednn_runs
+from support.outcomes import ISAS, in_our_kernel, on_route
 
 import primcache
-from primcache.core import native
+from primcache.core import library, native
 from primcache.kernels import packed_onednn
 
 rows = st.integers(1, 9) | st.sampled_from([17, 70, 131])
@@ -156,6 +156,11 @@ def test_onednns_int8_product_builds_a_fixed_set_of_kernels_and_the_same_weights
     assert_same_bits(theirs.unpack(), ours.unpack())
 
 
+def has_bfloat16_instructions():
+    """oneDNN also runs bfloat16 on the first processors with AVX-512, but by emulation."""
+    return library.has_avx512() and library.loaded().isa not in ("avx512_core", "avx512_core_vnni")
+
+
 @given(layers(torch.float32), st.sampled_from(ISAS))
 def test_bfloat16_is_the_float32_product_with_rounded_weights(layer, isa):
     input, weight, bias, fused = layer
@@ -164,7 +169,7 @@ def test_bfloat16_is_the_float32_product_with_rounded_weights(layer, isa):
         actual = primcache.linear(input, packed, bias, **fused)
     rounded = weight.bfloat16().float()
     assert torch.equal(packed.unpack(), rounded)
-    rounds_input = isa == "avx512" and onednn_runs(torch.bfloat16)
+    rounds_input = isa == "avx512" and has_bfloat16_instructions()
     assert (
         recording.events[0].impl == f"primcache:{'bfloat16-onednn' if rounds_input else '16-bit'}"
     )

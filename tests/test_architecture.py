@@ -71,6 +71,7 @@ def test_the_detail_of_a_refusal_states_one_cause():
     assert [detail for detail in details if " or " in detail] == []
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("statement", ["primcache.softmax(torch.ones(2))", "primcache.optimize"])
 def test_using_the_package_hooks_into_nothing_of_the_process(statement):
     program = f"""

@@ -37,6 +37,7 @@ def test_example_runs_plans(path, monkeypatch):
     assert planned_calls(during) == during.calls > 0
 
 
+@pytest.mark.heavy
 def test_ten_blocks_share_the_graphs_of_one(monkeypatch):
     graphs, compile = [], torch.compile
 

@@ -12,6 +12,7 @@ DATA = Path(__file__).parent / "data"
 ORDERS = pytest.mark.parametrize("imports", ["torch, primcache", "primcache, torch"])
 
 
+@pytest.mark.heavy
 def test_threads_may_race_to_load_the_public_names():
     run_python("""
         import threading
@@ -37,6 +38,7 @@ def test_threads_may_race_to_load_the_public_names():
     """)
 
 
+@pytest.mark.heavy
 @ORDERS
 def test_torch_load_opens_packed_weights_and_optimised_models(imports, tmp_path):
     model = primcache.optimize(torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 2)))
@@ -65,6 +67,7 @@ def test_torch_load_opens_packed_weights_and_optimised_models(imports, tmp_path)
     """)
 
 
+@pytest.mark.heavy
 def test_loading_a_frozen_model_may_be_the_first_use():
     stored = Path(__file__).with_name("data") / "optimized_model_format_2.pt"
     run_python(f"""

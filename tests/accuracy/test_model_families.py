@@ -56,6 +56,7 @@ def test_optimize_passes(case, training, autocast):
         assert max(weights) < (0.9 if autocast else 0.05)
 
 
+@pytest.mark.heavy
 def test_the_compile_backend_passes(case):
     torch.compiler.reset()
     result = accuracy.check(

@@ -36,6 +36,7 @@ _SWEEPS = """
 """
 
 
+@pytest.mark.heavy
 def test_500_row_counts_build_at_most_32_kernels():
     sweeps = run_python(_SWEEPS, ONEDNN_VERBOSE="2").stdout.split("sweep ")[1:]
     built = {log.split()[0]: log.count(",create:cache_miss,") for log in sweeps}

@@ -289,8 +289,8 @@ def compile_forward(model):
         (families.llama, "dynamic", 12),
         (families.llama, "static", 12),
         (families.qwen3, "dynamic", 14),
-        (families.gemma, "static", 12),
-        (families.mistral, "dynamic", 12),
+        pytest.param(families.gemma, "static", 12, marks=pytest.mark.heavy),
+        pytest.param(families.mistral, "dynamic", 12, marks=pytest.mark.heavy),
         (families.phi, "dynamic", 11),
         pytest.param(families.qwen2, "dynamic", 12, marks=pytest.mark.heavy),
         pytest.param(families.qwen3, "static", 14, marks=pytest.mark.heavy),
@@ -326,15 +326,8 @@ def test_a_new_token_binds_only_the_calls_that_change_and_once_for_all_layers(mo
     assert bound == ["cat", "cat", "attention"] * 4
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        family
-        if family in (families.qwen2, families.t5, families.whisper)
-        else pytest.param(family, marks=pytest.mark.heavy)
-        for family in families.GENERATORS
-    ],
-)
+@pytest.mark.heavy
+@pytest.mark.parametrize("family", families.GENERATORS)
 def test_beam_search_finds_eagers_tokens(crossings, family):
     model = family()
     batch = families.batch_for(model)

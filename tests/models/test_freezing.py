@@ -261,6 +261,7 @@ def test_the_packed_weights_die_with_the_model():
     assert packed() is None
 
 
+@pytest.mark.heavy
 def test_resident_memory_and_its_peak():
     finished = run_python("""
         import re, torch, primcache

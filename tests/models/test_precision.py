@@ -147,6 +147,7 @@ def test_a_bad_precision_changes_nothing(precision):
         compiled(model, precision)(torch.randn(5, 24))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("make", "make_input"),

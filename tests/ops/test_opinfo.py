@@ -145,6 +145,7 @@ def test_every_operator_has_an_opinfo():
     assert {name_of(info) for info in INFOS} == set(PUBLIC)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("route", ["onednn", "fastest"])
 def test_most_float32_samples_run_a_plan(route):
     """``pytest -s`` shows the count."""

@@ -55,6 +55,7 @@ def check_in_place_and_not(call):
         answer.check(result)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("name", "keywords"), VARIANTS, ids=str)
 def test_sweep_over_float32_bit_patterns(name, keywords):
     values = torch.arange(-(2**31), 2**31, SWEEP_STEP).to(torch.int32).view(torch.float32)

@@ -125,6 +125,7 @@ def test_a_compiled_call_writes_to_its_destination(backend):
     torch.testing.assert_close(x, expected)
 
 
+@pytest.mark.heavy
 def test_compiling_may_be_the_first_use_in_a_process():
     run_python("""
         import torch, primcache
@@ -213,6 +214,7 @@ def test_autocast_leaves_an_exported_residual_and_float64_alone(dtype, packed):
         torch.testing.assert_close(module(x, residual), expected)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("example", CALLS, ids=str)
 def test_opcheck(example):
     class Once(torch.nn.Module):

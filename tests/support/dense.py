@@ -13,6 +13,7 @@ from torch.testing._comparison import default_tolerances
 
 import primcache
 from primcache.core.front import front
+from primcache.ops import fusion
 from primcache.pytorch import compat, dispatch
 
 ACTIVATIONS = {
@@ -23,6 +24,7 @@ ACTIVATIONS = {
     "tanh": torch.tanh,
     "gelu_tanh": lambda input: F.gelu(input, approximate="tanh"),
 }
+assert ACTIVATIONS.keys() == fusion.ACTIVATIONS.keys()
 SPECIALS = [math.nan, math.inf, -math.inf, 5e37, -3e38, 1e20, -1e20, 100.0, -100.0, 1e-40]
 STEEPEST_SLOPE = 1.5
 """Of any activation: hardswish has it, at 3."""

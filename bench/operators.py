@@ -141,7 +141,7 @@ def main() -> None:
             lambda: (
                 list(_row(name, 1 + ("other" in op.operands), op.family))
                 for name, op in OPERATORS.items()
-                if op.family not in ("dense", "norm") and (not chosen or name in chosen)
+                if op.has_inplace_form and (not chosen or name in chosen)
             )
         ),
     )

@@ -71,7 +71,7 @@ class RunBuilder:
         key = _key_of(formula)
         if key not in self._rules:
             value = formula.apply(lambda term: self._values[term.number], is_view=True)
-            self._rules[key] = Rule(formula, self._number(value))
+            self._rules[key] = Rule(formula, formula.reads(), self._number(value))
         return _Tensor(self._rules[key].number, base.origin)
 
     def call(
@@ -85,7 +85,9 @@ class RunBuilder:
         made, key = formula.apply(self._marked, is_view=False), _key_of(formula)
         if key not in self._rules:
             bound = bind(made, self._route)
-            self._rules[key] = Rule(formula, self._number(StandIn(bound.result)), bound)
+            self._rules[key] = Rule(
+                formula, formula.reads(), self._number(StandIn(bound.result)), bound
+            )
         kind = self._kinds.setdefault(key, len(self._kinds))
         operands = []
         for operand in made[1]:
@@ -133,9 +135,7 @@ class RunBuilder:
             blocks,
             list(offsets),
         )
-        return Template(
-            self._route, len(self._values), self._given, [*self._rules.values()], wiring
-        )
+        return Template(self._route, self._values, self._given, [*self._rules.values()], wiring)
 
     def _blocks(self, kept: dict[int, int]) -> tuple[dict[int, int], list[list[int]]]:
         """The block of each result in the arena, and the layouts that each block holds."""

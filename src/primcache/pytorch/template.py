@@ -69,9 +69,16 @@ class Formula(NamedTuple):
             return first.viewed(lambda tensor: self.function(tensor, *rest, **named))
         return self.function(first, *rest, **named)
 
+    def reads(self) -> frozenset[int]:
+        """The numbers of the values that it depends on."""
+        terms: list[Term] = []
+        substituted([self.positional, [*self.named.values()]], terms.append)
+        return frozenset(term.number for term in terms)
+
 
 class Rule(NamedTuple):
     formula: Formula
+    reads: frozenset[int]
     number: int
     """Of the value that it gives."""
     recorded: Bound | None = None
@@ -82,7 +89,8 @@ class Template(NamedTuple):
     """Immutable. A `RunBuilder` records it."""
 
     route: Route
-    count_of_values: int
+    values: Sequence[Any]
+    """As they were recorded. From one token of a decoder to the next, few change."""
     given: Sequence[int]
     """The number of each tensor's or number's value."""
     rules: Sequence[Rule]
@@ -90,7 +98,7 @@ class Template(NamedTuple):
 
     def run_for(self, given: Sequence[Any]) -> Run | None:
         """None if values that it takes for one differ now. Raises `Unsupported`, as `bind` does."""
-        values, looks = [_UNSET] * self.count_of_values, {}
+        values, looks = [_UNSET] * len(self.values), {}
         for number, each in zip(self.given, given, strict=True):
             is_tensor = isinstance(each, Tensor)
             look = (each.shape, each.stride(), each.dtype) if is_tensor else (type(each), each)
@@ -103,19 +111,30 @@ class Template(NamedTuple):
         def value_of(term: Term) -> Any:
             return values[term.number]
 
+        changed = {number for number in looks if not _is_same(values[number], self.values[number])}
         bound = []
-        for formula, number, recorded in self.rules:
-            value = formula.apply(value_of, is_view=recorded is None)
-            if recorded:
-                bound.append(_bind_again(recorded, value))
-                if _kinds(bound[-1]) != _kinds(recorded):  # which the wiring goes by
-                    return None
-                value = StandIn(bound[-1].result)
+        for formula, reads, number, recorded in self.rules:
+            value, now = self.values[number], recorded
+            if not changed.isdisjoint(reads):
+                value = formula.apply(value_of, is_view=recorded is None)
+                if recorded:
+                    now = _bind_again(recorded, value)
+                    if _kinds(now) != _kinds(recorded):  # which the wiring goes by
+                        return None
+                    value = StandIn(now.result)
+                if value != self.values[number]:
+                    changed.add(number)
+            if now:
+                bound.append(now)
             if values[number] is _UNSET:
                 values[number] = value
             elif values[number] != value:
                 return None
         return Run(self.wiring, bound, values)
+
+
+def _is_same(first: object, second: object) -> bool:
+    return type(first) is type(second) and first == second
 
 
 def bind(call: Call, route: Route) -> Bound:

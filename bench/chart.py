@@ -11,7 +11,7 @@ _COLUMNS = {
     "speedup": ("throughput over eager, and accuracy", "{:.2f}"),
     "first_result_seconds": ("first result, s", "{:.1f}"),
     "peak_megabytes": ("peak memory, MB", "{:.0f}"),
-    "unseen_99th_ms": ("99th percentile on new shapes, ms", "{:.0f}"),
+    "unseen_99th_ms": ("new shapes: p99, ms", "{:.0f}"),
     "over_one_thread": ("all threads over one", "{:.2f}"),
 }
 

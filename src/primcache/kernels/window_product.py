@@ -1,6 +1,6 @@
 """A model's float32 convolutions by our own product, in which each window is a row.
 
-It takes any image size with nothing to build, where oneDNN generates code for each.
+It takes channels-last images of any size with nothing to build.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from primcache.core.steps import Finish, Matrix, Place, Product, Windows
 from primcache.kernels import processor
 from primcache.kernels.convolution import Convolution
 
-PANEL_COLUMNS = 16
+_PANEL_COLUMNS = 16
 
 _LEAST_OUTPUTS = 32
 """With fewer, copying a window takes a large part of the time."""
@@ -25,7 +25,7 @@ _LEAST_OUTPUTS = 32
 def _suits(problem: Convolution) -> bool:
     filter, weight = problem.filter, problem.weight
     outputs, _, *window = filter.weight_shape
-    fills_panels = outputs >= _LEAST_OUTPUTS and outputs % PANEL_COLUMNS == 0
+    fills_panels = outputs >= _LEAST_OUTPUTS and outputs % _PANEL_COLUMNS == 0
     return (
         isinstance(weight, Packed)
         and weight.of_model
@@ -35,10 +35,10 @@ def _suits(problem: Convolution) -> bool:
     )
 
 
-def panels_by_tap(problem: Convolution) -> WeightFormat:
+def _panels_by_tap(problem: Convolution) -> WeightFormat:
     """A matrix whose inputs go by the window's taps, and then by channel."""
     outputs, channels, *window = problem.filter.weight_shape
-    shape = outputs // PANEL_COLUMNS, PANEL_COLUMNS, channels, math.prod(window)
+    shape = outputs // _PANEL_COLUMNS, _PANEL_COLUMNS, channels, math.prod(window)
     return WeightFormat(Meta.dense(shape, FLOAT32, (0, 3, 2, 1)), problem.threads)
 
 
@@ -72,7 +72,7 @@ def _solve(problem: Convolution) -> Solution:
         steps.add(Product(isa, threads, rows, matrix, source, Place(1), finish, windows))
 
     format = (
-        WeightFormat.of_matrix(matrix, threads, isa) if is_pointwise else panels_by_tap(problem)
+        WeightFormat.of_matrix(matrix, threads, isa) if is_pointwise else _panels_by_tap(problem)
     )
     return problem.solution(add_steps, format=format)
 

@@ -118,7 +118,7 @@ class Template(NamedTuple):
             if not changed.isdisjoint(reads):
                 value = formula.apply(value_of, is_view=recorded is None)
                 if recorded:
-                    now = _bind_again(recorded, value)
+                    now = _bind_again(recorded, value, self.route)
                     if _kinds(now) != _kinds(recorded):  # which the wiring goes by
                         return None
                     value = StandIn(now.result)
@@ -157,8 +157,8 @@ def _bound(binding: Binding) -> Bound:
     return Bound(binding, make_known(binding), binding.problem.result)
 
 
-def _bind_again(recorded: Bound, call: Call) -> Bound:
-    op, before, attributes, *route = recorded.binding.signature
+def _bind_again(recorded: Bound, call: Call, route: Route) -> Bound:
+    op, before, attributes, *_ = recorded.binding.signature
     now = tuple(map(_described, call[1]))
     if call[0] is op and repr(call[2]) == repr(attributes):
         if now == before:
@@ -168,7 +168,7 @@ def _bind_again(recorded: Bound, call: Call) -> Bound:
             if found := front.resize(recorded.known, _metas(before), _metas(now), make_binding):
                 binding, known, (shape, strides, _) = found
                 return Bound(binding, known, Meta(shape, strides, recorded.result.dtype))
-    return bind(call, Route._make(route))
+    return bind(call, route)
 
 
 def _sizeless(operands: Sequence[Operand]) -> list[object]:

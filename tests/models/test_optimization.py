@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 import primcache
 from primcache.models import modules
+from primcache.models.optimization import options_of
 
 
 def run_both(model, input, calls):
@@ -170,6 +171,19 @@ def test_exclude_takes_patterns_and_whole_subtrees():
     model = primcache.optimize(small_models.bert(), exclude=["encoder.layer.0", "*.LayerNorm"])
     with torch.no_grad(), in_onednn(6 + 1 + 1):
         model(torch.randint(99, (1, 5)))
+
+
+def test_a_model_and_its_copies_tell_their_options():
+    assert options_of(small_models.bert()) is None
+    plain = {"exclude": (), "precision": None, "freeze": False, "skip_padding": False}
+    for given in (
+        {},
+        {"exclude": ("encoder.layer.0", "pooler"), "precision": "int8"},
+        {"freeze": True, "skip_padding": True},
+    ):
+        model = primcache.optimize(small_models.bert(), **given)
+        assert options_of(model) == options_of(saved_and_loaded(model)) == plain | given
+        assert options_of(primcache.restore(model)) is None
 
 
 def test_bad_arguments_change_nothing():

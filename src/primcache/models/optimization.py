@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import glob
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 from torch import nn
 
@@ -15,6 +16,15 @@ from primcache.models.modules import Optimized, walk
 from primcache.pytorch.packing import Precision, check_precision
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+class Options(TypedDict):
+    """The keyword arguments of `optimize`."""
+
+    exclude: tuple[str, ...]
+    precision: Precision | None
+    freeze: bool
+    skip_padding: bool
 
 
 def optimize(
@@ -54,11 +64,7 @@ def optimize(
                 f"got {pattern!r}"
             )
         left.update(inner for module in matches for inner in module.modules())
-    taken = {
-        module
-        for _, module, parent in found
-        if module not in left and modules.is_known(module) and not modules.obstacle(module, parent)
-    }
+    taken = {module for _, module, parent in found if _can_take(module, parent)} - left
     frozen = {module for module in taken if contents_of(getattr(module, "weight", None))}
     for module in frozen:
         if precision not in (None, has := module._primcache_precision):
@@ -77,6 +83,36 @@ def optimize(
         freezing.freeze(model, taken)
     warn_if_nothing_is_taken(model)
     return model
+
+
+def options_of(model: nn.Module) -> Options | None:
+    """The arguments with which `optimize` makes a plain model like this one; None if it is plain.
+
+    They are read from the modules, so they hold for a copy or a part too. `exclude` names the
+    outermost modules that were left although they, or something in them, could be taken.
+    """
+    taken = [module for _, module, _ in walk(model) if isinstance(module, Optimized)]
+    if not taken:
+        return None
+    return Options(
+        exclude=tuple(map(glob.escape, _left_out(model, ""))),
+        precision=next(filter(None, (module._primcache_precision for module in taken)), None),
+        freeze=any(module._primcache_is_frozen for module in taken),
+        skip_padding=any(module._primcache_role for module in taken),
+    )
+
+
+def _left_out(parent: nn.Module, prefix: str) -> Iterator[str]:
+    for name, child in parent.named_children():
+        inside = list(walk(child))
+        if any(isinstance(module, Optimized) for _, module, _ in inside):
+            yield from _left_out(child, f"{prefix}{name}.")
+        elif any(_can_take(module, above if path else parent) for path, module, above in inside):
+            yield prefix + name
+
+
+def _can_take(module: nn.Module, parent: nn.Module | None) -> bool:
+    return modules.is_known(module) and not modules.obstacle(module, parent)
 
 
 def restore(model: Model) -> Model:

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import small_models
-from support.outcomes import in_onednn
+from support.routes import on_default_kernels
 from support.small_models import assert_same
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -33,7 +33,7 @@ def compare(compile_model):
         inputs = input.clone(), input.clone()
         with torch.no_grad():
             expected = model(inputs[0])
-            with in_onednn(calls) as recording:
+            with on_default_kernels(calls) as recording:
                 actual = compile_model(model)(inputs[1])
         assert_same(actual, expected)
         assert_same(inputs[1], inputs[0])
@@ -62,7 +62,7 @@ def test_fuses_residual_and_activation(activation, name):
     model = Layers(lambda m, x: activation(x + F.dropout(m.linear(x), 0.5, False)))
     input = torch.randn(5, 6) * 3
     input[0, 0] = torch.nan
-    with torch.no_grad(), in_onednn() as recording:
+    with torch.no_grad(), on_default_kernels(1) as recording:
         assert_same(torch.compile(model, backend="primcache")(input), model(input))
     (event,) = recording.events
     assert "residual" in event.operands
@@ -135,20 +135,21 @@ def test_what_must_not_be_fused_stays_right(compare, function, calls):
 
 
 @pytest.mark.parametrize(
-    ("make", "make_input", "calls"),
+    ("make", "make_input", "products"),
     [
-        (small_models.bert, lambda size: torch.randint(99, (2, size)), 2 * 7 + 2),
-        (small_models.gpt2, lambda size: torch.randint(99, (2, size)), 2 * 7 + 2),
-        (small_models.resnet, lambda size: torch.randn(2, 3, size + 40, size + 51), 13),
+        (small_models.bert, lambda size: torch.randint(99, (2, size)), 2 * 4 + 1),
+        (small_models.gpt2, lambda size: torch.randint(99, (2, size)), 2 * 4 + 1),
+        (small_models.resnet, lambda size: torch.randn(2, 3, size + 40, size + 51), 12),
     ],
 )
-def test_one_graph_serves_every_size(make, make_input, calls):
+def test_one_graph_serves_every_size(make, make_input, products):
     model, counter = make(), CompileCounterWithBackend("primcache")
     compiled = torch.compile(model, backend=counter, dynamic=True)
     for size in (7, 12, 29):
         input = make_input(size)
-        with torch.no_grad(), in_onednn(calls):
+        with torch.no_grad(), on_default_kernels() as recording:
             assert_same(compiled(input)[0], model(input)[0])
+        assert sum(event.op in ("linear", "conv2d") for event in recording.events) == products
     # torch 2.10 itself guards on the parity of the sizes that it pools, whatever the backend.
     is_guarded = make is small_models.resnet and torch.__version__.startswith("2.10.")
     assert counter.frame_count == (3 if is_guarded else 1)
@@ -177,7 +178,7 @@ def test_compiles_an_optimised_model(compile_model):
     model, input = small_models.mlp(), torch.randn(5, 24)
     with torch.no_grad():
         expected = model(input)
-        with in_onednn(3):
+        with on_default_kernels(3):
             assert_same(compile_model(primcache.optimize(model))(input), expected)
 
 
@@ -185,7 +186,7 @@ def test_transformer_encoder(compile_model):
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0)
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
     input = torch.randn(5, 2, 16)
-    with torch.no_grad(), in_onednn(2 * 4):
+    with torch.no_grad(), on_default_kernels(2 * 4):
         assert_same(compile_model(model)(input), model(input))
 
 

@@ -4,14 +4,14 @@ import warnings
 
 import pytest
 import torch
-from support.outcomes import in_onednn
+from support.routes import on_default_kernels
 from support.small_models import assert_same
 from torch import nn
 
 
 def assert_compiles(**arguments):
     model, input = nn.Linear(8, 8), torch.randn(3, 8)
-    with torch.no_grad(), in_onednn():
+    with torch.no_grad(), on_default_kernels(1):
         assert_same(torch.compile(model, backend="primcache", **arguments)(input), model(input))
 
 
@@ -36,7 +36,7 @@ def test_the_memory_format_follows_torchs_mkldnn_flag(accelerate):
     input = torch.randn(2, 4, 7, 7, 7).to(memory_format=torch.channels_last_3d)
     for is_enabled in (True, False, True):
         flags = torch.backends.mkldnn.flags(is_enabled, allow_tf32=None, fp32_precision=None)
-        with flags, torch.no_grad(), in_onednn(2):
+        with flags, torch.no_grad(), on_default_kernels(2):
             actual, expected = fast(input), eager(input)
         assert_same(actual, expected)
         assert actual.stride() == expected.stride()

@@ -10,7 +10,7 @@ import pkgutil
 import pytest
 import torch
 import torch.nn.functional as F
-from support.outcomes import in_onednn
+from support.routes import on_default_kernels
 from support.small_models import assert_same
 from torch import nn
 from torch.ao import quantization
@@ -100,7 +100,7 @@ def test_quantised_layers_are_left_and_explained(quantise, left, calls):
     with torch.no_grad():
         expected = model(input)
         primcache.optimize(model)
-        with in_onednn(calls):
+        with on_default_kernels(calls):
             assert_same(model(input), expected)
     rows = {layer.name: layer for layer in primcache.explain(model).layers}
     for name in left:
@@ -128,7 +128,7 @@ def test_the_input_may_go_by_its_own_name():
     from transformers.pytorch_utils import Conv1D
 
     layer, input = primcache.optimize(Conv1D(4, 4)), torch.randn(2, 4)
-    with in_onednn():
+    with on_default_kernels(1):
         layer(x=input)
     with pytest.raises(TypeError, match="input"):
         layer(input=input)
@@ -157,11 +157,11 @@ def test_a_patch_is_used_for_as_long_as_it_lasts(owner, method, is_taken_first, 
             patch.setitem(vars(layer), method, negated(getattr(plain, method)))
         else:
             patch.setattr(owner, method, negated(getattr(owner, method)))
-        with in_onednn(0):
+        with on_default_kernels(0):
             assert torch.equal(primcache.optimize(layer)(input), -expected)
             assert owner is layer or torch.equal(pickle.loads(stored)(input), -expected)
         assert primcache.explain(layer).startswith("0 taken, 1 left")
-    with in_onednn():
+    with on_default_kernels(1):
         assert_same(primcache.optimize(layer)(input), expected)
 
 
@@ -183,7 +183,7 @@ def test_a_forward_borrowed_from_a_neighbour_is_no_known_one(monkeypatch):
 @pytest.mark.parametrize("act", [F.relu, nn.ReLU(), functools.partial(F.relu)])
 def test_a_replaced_act_of_transformers_is_used(make, act):
     module, input = copy.deepcopy(primcache.optimize(make())), torch.randn(4, 6)
-    with in_onednn():
+    with on_default_kernels(1):
         assert_same(module(input), make()(input))
     module.act = act
     assert torch.equal(module(input), input.relu())

@@ -34,6 +34,7 @@ def _set_precision(graph: Graph, precision: Precision | None) -> None:
 
 
 _PASSES = (
+    simplify.announce_dual_levels,
     simplify.drop_idle_dropout,
     simplify.drop_idle_casts,
     simplify.share_sizes,

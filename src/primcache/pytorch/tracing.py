@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from primcache.core.operator import Operator
-from primcache.pytorch import destination
+from primcache.pytorch import compat, destination
 from primcache.pytorch.fallback import refuse_out_with_gradient, spared
 from primcache.pytorch.packing import PackedWeight
 
@@ -45,7 +45,8 @@ def autocast_for(op: Operator, out: Tensor | None) -> AbstractContextManager[obj
 
 def _registered_form(op: Operator, values: Sequence[Any], attributes: tuple[Any, ...]) -> Any:
     """The result of the first overload that takes these operands, or else torch's own."""
-    if op.gradient is not None:
+    # The registered operators have no rule for forward mode, and would drop the tangent.
+    if op.gradient is not None and not compat.is_in_forward_ad():
         for name, kinds in op.overloads.items():
             if all(_fits(kind, value) for kind, value in zip(kinds, values, strict=True)):
                 given = [value for kind, value in zip(kinds, values, strict=True) if kind]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from primcache.models.graph import nodes
@@ -31,7 +32,7 @@ def keep_channels_last(graph: Graph) -> None:
             continue
         if is_convolution and node.args[0] not in surely_last:
             with graph.inserting_before(node):
-                node.update_arg(0, _contiguous(node.args[0], torch.channels_last))
+                node.update_arg(0, _channels_last(node.args[0]))
         if is_convolution or (node.target is max_pool and node.args[0] in surely_last):
             surely_last.add(node)
         if goes_on:
@@ -40,13 +41,23 @@ def keep_channels_last(graph: Graph) -> None:
         # Every user gets the one copy, so that a write through it is seen by them all.
         users = list(node.users)
         with graph.inserting_after(node):
-            restored = _contiguous(node, torch.contiguous_format)
+            restored = graph.call_function(contiguous, (node,))
+        restored.meta = {**node.meta, "is_primcache": True}
         for user in users:
             user.replace_input_with(node, restored)
 
 
-def _contiguous(node: Any, memory_format: torch.memory_format) -> Node:
-    copy: Node = node.graph.call_method("contiguous", (node,), {"memory_format": memory_format})
+def contiguous(images: Tensor) -> Tensor:
+    """Unlike the method, this also resets the strides of one channel, or of one position."""
+    _, channels, height, width = images.shape
+    if images.stride() == (channels * height * width, height * width, width, 1):
+        return images
+    return images.clone(memory_format=torch.contiguous_format)
+
+
+def _channels_last(node: Any) -> Node:
+    options = {"memory_format": torch.channels_last}
+    copy: Node = node.graph.call_method("contiguous", (node,), options)
     copy.meta = {**node.meta, "changes_layout": True}
     return copy
 
@@ -54,6 +65,8 @@ def _contiguous(node: Any, memory_format: torch.memory_format) -> Node:
 def _is_link(node: Node) -> bool:
     form = nodes.form(node)
     if form is None or len(form.shape) != 4 or not form.is_dense_in(range(4)):
+        return False
+    if nodes.has_uncertain_layout(node):
         return False
     if node.target is convolution:
         return bool(nodes.example(node.args[1]).dim() == 4)

@@ -20,6 +20,8 @@ def fuse_epilogues(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target not in (linear, convolution):
             continue
+        if node.target is convolution and nodes.has_uncertain_layout(node):
+            continue
         matchers: tuple[Callable[[Node, Node], Fused], ...] = (_batch_norm, _residual, _activation)
         for matcher in matchers:
             user = nodes.only_user(node)

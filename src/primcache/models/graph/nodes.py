@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -148,6 +149,33 @@ def can_move_to(node: Node, later: Node) -> bool:
             return False
         between = between.next
     return True
+
+
+def have_same_modes(node: Node, later: Node) -> bool:
+    """Whether gradients, autocast and the like are set alike at two places, whatever is written."""
+    between = node
+    while between is not later:
+        # Dynamo records a switch as the call of a function that computes nothing.
+        computes = isinstance(example(between), Tensor | torch.SymInt | torch.SymBool | tuple)
+        if between.op == "call_function" and not (computes or is_pure(between)):
+            return False
+        between = between.next
+    return True
+
+
+def has_uncertain_layout(node: Node) -> bool:
+    """Whether images that are dense in both orders may have other strides than a new tensor's.
+
+    With one channel or one position, the strides move no element. They still decide the layout
+    of a later operator's result, and torch's operators differ in whether they pass them on.
+    """
+    result = form(node)
+    if result is None or len(result.shape) < 3:
+        return False
+    if result.shape[1] != 1 and math.prod(result.shape[2:]) != 1:
+        return False
+    forms = filter(None, map(form, (node, *node.all_input_nodes)))
+    return any(it.strides != Meta.dense(it.shape, it.dtype).strides for it in forms)
 
 
 def inference_batch_norm(node: Node) -> dict[str, Any] | None:

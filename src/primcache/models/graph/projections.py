@@ -36,6 +36,10 @@ def _projection(node: Any) -> Node | None:
         node = _earlier(node)
     if not isinstance(node, Node) or len(node.args) != 3 or node.kwargs:
         return None
+    weight, bias = map(nodes.example, node.args[1:])
+    # A bias that is broadcast has no place of its own among the others.
+    if bias is not None and not nodes.are_equal(tuple(bias.shape), tuple(weight.shape[:1])):
+        return None
     return node if all(_hides_gaps(user, node) for user in node.users) else None
 
 
@@ -78,6 +82,8 @@ def _join(group: list[Node]) -> None:
     if len({bias is None for bias in biases}) > 1 or not nodes.can_move_to(first, last):
         return
     if not all(isinstance(value, Node) and value.op == "placeholder" for value in parameters):
+        return
+    if len({nodes.example(node).requires_grad for node in group}) > 1:
         return
     widths = [nodes.example(weight).shape[0] for weight in weights]
     if not all(type(width) is int for width in widths):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.fx import Graph, Node
 
 from primcache.models.graph import nodes
@@ -21,6 +22,17 @@ _GELU_TANH = (
     ("mul", 0.5, _X),
     ("add", 1, ("tanh", ("mul", math.sqrt(2 / math.pi), _INNER))),
 )
+
+
+def announce_dual_levels(graph: Graph) -> None:
+    """Dynamo opens a level of forward mode behind Python's back, where no layer would see it."""
+    public = {
+        "_enter_dual_level": forward_ad.enter_dual_level,
+        "_exit_dual_level": forward_ad.exit_dual_level,
+    }
+    for node in graph.nodes:
+        if function := public.get(getattr(node.target, "__name__", "")):
+            node.target, node.args = function, ()
 
 
 def drop_idle_dropout(graph: Graph) -> None:
@@ -68,7 +80,8 @@ def share_unsqueezes(graph: Graph) -> None:
             calls(it, "unsqueeze") and it.args == users[0].args and not it.kwargs for it in users
         ):
             is_only_read = all(nodes.is_pure(reader) for it in users for reader in it.users)
-            for user in users[1:] if is_only_read else ():
+            is_shared = users and is_only_read and nodes.have_same_modes(users[0], users[-1])
+            for user in users[1:] if is_shared else ():
                 user.replace_all_uses_with(users[0])
                 graph.erase_node(user)
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from primcache.models.frozen import contents_of, refuse_gradient
 from primcache.models.registry import Derivation, Source
-from primcache.pytorch.compat import is_transforming
+from primcache.pytorch.compat import is_in_forward_ad, is_transforming
 from primcache.pytorch.fallback import needs_gradient
 from primcache.pytorch.template import Call
 
@@ -55,7 +55,7 @@ def method_defined_as(method: object, owner: object) -> str | None:
 def reads_afresh(weight: object, *others: object) -> bool:
     """Autograd must see the parameters themselves, to reach them and to catch writes to them."""
     if not (is_grad_enabled() and needs_gradient((weight, *others))):
-        return is_transforming()
+        return is_transforming() or is_in_forward_ad()
     if contents_of(weight):
         refuse_gradient()
     return True

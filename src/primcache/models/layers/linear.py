@@ -153,6 +153,7 @@ def _only_folds_rows(folded: Node, product: Node, unfolded: Node) -> bool:
         and statically_known_true(source.shape[-1] == rows.shape[-1])
         and statically_known_true(sym_eq(final.shape, (*source.shape[:-1], result.shape[-1])))
         and nodes.can_move_to(product, unfolded)
+        and nodes.can_move_to(folded, product)
     )
 
 

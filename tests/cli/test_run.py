@@ -8,6 +8,9 @@ import pytest
 from support.verbose_commands import PRIMCACHE, on_a_terminal, primcache
 from support.verbose_logs import as_bytes, call, conv, onednn_log, primcache_log
 
+from primcache.observe.events import PIPE_VARIABLE
+from primcache.observe.verbose import VerboseLog
+
 ONEDNN = as_bytes(onednn_log([conv()] * 3))
 PLANS = as_bytes(primcache_log([call("miss", "cold")]))
 
@@ -96,3 +99,65 @@ def test_a_report_that_cannot_be_saved_is_printed(tmp_path):
     assert done.returncode == 1
     assert b"could not write" in done.stderr
     assert b"3 executions" in done.stderr
+
+
+def test_a_line_that_only_mentions_a_marker_passes_whole():
+    line = '{"q":"dnnl_verbose,info,hello","id":7}'
+    assert primcache("run", "--", "echo", line).stdout.decode() == f"{line}\n"
+
+
+def test_neither_a_log_nor_a_file_of_the_program_is_replaced(tmp_path):
+    log, script = tmp_path / "old.txt", tmp_path / "serve.sh"
+    log.write_bytes(ONEDNN)
+    script.write_text("echo ran")
+    for output in (log, script):
+        done = primcache("run", "-o", output, "--", "sh", script)
+        assert (done.returncode, done.stdout) == (2, b"")
+    assert (log.read_bytes(), script.read_text()) == (ONEDNN, "echo ran")
+
+
+def test_a_log_that_the_program_writes_is_not_replaced(tmp_path):
+    log = tmp_path / "new.txt"
+    done = primcache("run", "-o", log, "--", *program(f"open({str(log)!r}, 'wb').write({PLANS!r})"))
+    assert (done.returncode, log.read_bytes()) == (1, PLANS)
+    assert b"3 executions" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("kinds", "own", "status"), [("thrashing", 0, 0), ("thrashing,fallback", 0, 1), ("any", 7, 7)]
+)
+def test_fail_on_comes_after_the_programs_own_failure(kinds, own, status):
+    lines = as_bytes(primcache_log([call("fallback", "dtype")]))
+    done = primcache(
+        "run", "--fail-on", kinds, *program(f"os.write(2, {lines!r}); sys.exit({own})")
+    )
+    assert done.returncode == status
+    assert b"1. fallback" in done.stderr
+
+
+def test_fail_on_does_not_pass_a_program_that_it_saw_nothing_of():
+    done = primcache("run", "--fail-on", "any", "--", "true")
+    assert done.returncode == 1
+    assert b"printed none" in done.stderr
+
+
+@pytest.mark.heavy
+def test_fail_on_sees_the_calls_of_tests_whose_output_pytest_captures(tmp_path):
+    (tmp_path / "test_serve.py").write_text(
+        "import primcache, torch\n"
+        "def test_serve():\n"
+        "    for _ in range(2000):\n"
+        "        primcache.softmax(torch.zeros(2).double())\n"
+    )
+    suite = f"exec {sys.executable} -m pytest > pytest.txt 2>&1"
+    done = primcache("run", "--fail-on", "fallback", "--", "sh", "-c", suite, cwd=tmp_path)
+    assert "1 passed" in (tmp_path / "pytest.txt").read_text()
+    assert done.returncode == 1
+    assert b"2,000 fallbacks" in done.stderr
+
+
+def test_lines_go_to_standard_error_once_run_has_ended(tmp_path, monkeypatch, capsys):
+    os.mkfifo(tmp_path / "lines")
+    monkeypatch.setenv(PIPE_VARIABLE, str(tmp_path / "lines"))
+    VerboseLog(2, None, []).write(call("hit"), [])
+    assert "create:cache_hit" in capsys.readouterr().err

@@ -13,9 +13,17 @@ import click
 from primcache.report import Report
 from primcache.report._analyse.figures import figures
 from primcache.report._analyse.verdict import NEVER_CALLED, NO_LINES_HELP
-from primcache.report._output import output_options, write_report
+from primcache.report._output import (
+    format_of,
+    gate,
+    output_options,
+    refuse_to_replace,
+    write_report,
+)
 from primcache.report._read.log import Log
 from primcache.report._render.wording import printable
+
+_STDIN = 0
 
 
 @click.command()
@@ -27,31 +35,38 @@ from primcache.report._render.wording import printable
     required=True,
     type=click.Path(exists=True, dir_okay=False, allow_dash=True),
 )
-def report(format_name: str, output: Path | None, logs: tuple[str, ...]) -> None:
+def report(
+    format_name: str | None, output: Path | None, fail_on: frozenset[str], logs: tuple[str, ...]
+) -> None:
     """Explain the cache misses in oneDNN and primcache verbose logs.
 
-    Each LOG is a file, plain or gzip, or - for standard input.
+    Each LOG is a file, plain or compressed, or - for standard input. Exits with 1 if one can't be
+    read, or if --fail-on finds something.
     """
-    if output and output.is_file() and any(n != "-" and output.samefile(n) for n in logs):
-        raise click.UsageError(f"expected --output to differ from every LOG, got {output} as both")
+    refuse_to_replace(output, [_STDIN if path == "-" else path for path in logs])
     log = Log()
     with _progress(logs) as advance:
         for path in logs:
             try:
                 log.read_path(path, advance)
             except OSError as error:
-                raise click.ClickException(f"could not read {path}: {error.strerror}") from error
+                message = printable(f"could not read {path}: {error.strerror}")
+                raise click.ClickException(message) from error
     result = figures(log)
-    if log.readable_lines:
-        write_report(Report(result), format_name, output, sys.stdout.buffer)
-    if log.empty_sources:
-        lines = [
+    complaints = list(result["failures"])
+    is_worth_writing = bool(result["caches"] if complaints else log.readable_lines)
+    if is_worth_writing:
+        write_report(Report(result), format_of(format_name, output), output, sys.stdout.buffer)
+    if not complaints and (empty := [it.name for it in log.sources if not it.readable_lines]):
+        complaints = [
             "expected lines that start with onednn_verbose, dnnl_verbose, mkldnn_verbose or "
-            f"primcache_verbose, but found none to read in {', '.join(log.empty_sources)}.",
-            *([] if log.readable_lines else result["notes"]),
+            f"primcache_verbose, but found none to read in {', '.join(empty)}.",
             f"{NO_LINES_HELP}If they were set, {NEVER_CALLED}",
         ]
-        raise click.ClickException("\n".join(map(printable, lines)))
+    if complaints:
+        complaints += [] if is_worth_writing else result["notes"]
+        raise click.ClickException("\n".join(map(printable, complaints)))
+    gate(result, fail_on)
 
 
 @contextlib.contextmanager

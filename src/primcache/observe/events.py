@@ -9,6 +9,23 @@ from typing import Any, Literal
 
 Outcome = Literal["hit", "miss", "bypass", "fallback"]
 
+FALLBACK_REASONS = (
+    "dtype",
+    "device",
+    "layout",
+    "subclass",
+    "empty",
+    "too-large",
+    "reference-kernel",
+    "unimplemented",
+    "tracing",
+    "autograd",
+    "slower",
+    "no-library",
+)
+
+PIPE_VARIABLE = "PRIMCACHE_RUN_PIPE"
+"""Names the pipe on which ``primcache run`` listens for the lines that would go to stderr."""
 LINE_PREFIX = "primcache_verbose,v1"
 LINE_FIELDS = (
     "event",

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
-from primcache.observe.events import LINE_FIELDS, LINE_PREFIX, Event, format_line, format_lines
+from primcache.observe.events import (
+    LINE_FIELDS,
+    LINE_PREFIX,
+    PIPE_VARIABLE,
+    Event,
+    format_line,
+    format_lines,
+)
 
 
 class VerboseLog:
@@ -34,6 +42,12 @@ class VerboseLog:
                     f"verbose_file must be a path that can be written, got {path!r}: "
                     f"{error.strerror}"
                 ) from None
+        elif pipe := os.environ.get(PIPE_VARIABLE):
+            # If `run` has ended, or this process may not reach its pipe, there is still stderr.
+            with contextlib.suppress(OSError):
+                descriptor = os.open(pipe, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
+                os.set_blocking(descriptor, True)
+                self._file = open(descriptor, "ab", buffering=0)  # noqa: SIM115
 
     def close(self) -> None:
         if self._file is not None:

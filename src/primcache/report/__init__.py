@@ -44,10 +44,11 @@ class Report:
 
 
 def read(*paths: str | os.PathLike[str]) -> Report:
-    """Report on log files, plain or gzip; ``-`` is standard input.
+    """Report on log files, plain or compressed; ``-`` is standard input.
 
     Each file is taken to come from processes of its own. No content is an error: a log without
-    verbose lines gives a report that says so. Raises `OSError` if a file can't be read.
+    verbose lines gives a report that says so, and one that can't be read as it was printed a
+    report with ``failures``. Raises `OSError` if a file can't be read.
     """
     if not paths:
         raise TypeError("read() expected at least one path, got none")

@@ -1,17 +1,20 @@
-"""What the two commands share: the formats, and writing a report whole or not at all."""
+"""What the two commands share: the formats, the gate, and writing a report whole or not at all."""
 
 from __future__ import annotations
 
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import click
 
 from primcache.report import Report
+from primcache.report._analyse.finding import KINDS
+from primcache.report._protect import reason_to_keep
+from primcache.report._render.wording import printable
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -20,10 +23,19 @@ _RENDERERS: dict[str, Callable[[Report], str]] = {
     "json": lambda report: json.dumps(report.to_dict(), indent=2),
     "html": Report.to_html,
 }
+_FORMATS_BY_SUFFIX = {".json": "json", ".html": "html", ".htm": "html"}
+_ANY = "any"
 
 
 def output_options(command: _Command) -> _Command:
-    """Add ``--format`` and ``--output``, passed as `format_name` and `output`."""
+    """Add ``--format``, ``--output`` and ``--fail-on``: `format_name`, `output` and `fail_on`."""
+    command = click.option(
+        "--fail-on",
+        multiple=True,
+        metavar="KIND,...",
+        callback=_parse_kinds,
+        help=f"Exit with 1 if the report has a finding of one of these kinds, or of {_ANY} kind.",
+    )(command)
     command = click.option(
         "--output",
         "-o",
@@ -35,10 +47,36 @@ def output_options(command: _Command) -> _Command:
         "--format",
         "format_name",
         type=click.Choice(list(_RENDERERS)),
-        default="text",
-        show_default=True,
-        help="Text for a terminal, JSON for programs, or one self-contained HTML page.",
+        help="Text for a terminal, JSON for programs, or one self-contained HTML page. By default, "
+        "what the name of --output ends in, or else text.",
     )(command)
+
+
+def format_of(format_name: str | None, output: Path | None) -> str:
+    return format_name or _FORMATS_BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
+
+
+def refuse_to_replace(output: Path | None, inputs: Iterable[str | int]) -> None:
+    """Raises if `output` is a log, or one of `inputs`, which are paths or file descriptors."""
+    if output and not _is_special(output) and (reason := reason_to_keep(output, inputs)):
+        raise click.UsageError(
+            printable(
+                "expected --output to differ from every LOG and every input, but "
+                f"{output} is {reason}. It was left as it is."
+            )
+        )
+
+
+def gate(figures: dict[str, Any], fail_on: frozenset[str]) -> None:
+    """Raises if the report has a finding of one of these kinds."""
+    kinds = (finding["kind"] for finding in figures["findings"])
+    if found := list(dict.fromkeys(kind for kind in kinds if {kind, _ANY} & fail_on)):
+        raise click.ClickException(
+            printable(
+                f"expected no finding of --fail-on {','.join(sorted(fail_on))}, "
+                f"got {', '.join(found)}"
+            )
+        )
 
 
 def write_report(report: Report, format_name: str, output: Path | None, stream: IO[bytes]) -> None:
@@ -55,7 +93,8 @@ def write_report(report: Report, format_name: str, output: Path | None, stream: 
         else:
             _replace(output.resolve(), content)
     except OSError as error:
-        raise click.ClickException(f"could not write {output}: {error.strerror}") from error
+        message = printable(f"could not write {output}: {error.strerror}")
+        raise click.ClickException(message) from error
 
 
 def _is_special(path: Path) -> bool:
@@ -83,5 +122,15 @@ def _check_folder(
     folder = path.resolve().parent
     if not _is_special(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
         state = "is not writable" if folder.is_dir() else "is not a folder"
-        raise click.BadParameter(f"expected a file in a writable folder, but {folder} {state}")
+        message = f"expected a file in a writable folder, but {folder} {state}"
+        raise click.BadParameter(printable(message))
     return path
+
+
+def _parse_kinds(
+    context: click.Context, option: click.Parameter, lists: tuple[str, ...]
+) -> frozenset[str]:
+    """A misspelt kind would make a gate that never closes."""
+    choice = click.Choice([*KINDS, _ANY])
+    kinds = (kind.strip() for each in lists for kind in each.split(","))
+    return frozenset(choice.convert(kind, option, context) for kind in kinds)

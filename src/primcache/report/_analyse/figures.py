@@ -16,6 +16,7 @@ from primcache.report._analyse.building import (
 from primcache.report._analyse.capacity import hit_rate_curve, rebuilds
 from primcache.report._analyse.causes import cause_findings, cause_rows
 from primcache.report._analyse.dynamic import dynamic_shapes
+from primcache.report._analyse.failures import failures, is_distorted
 from primcache.report._analyse.finding import Finding
 from primcache.report._analyse.kernels import plain_weights, reference_kernels, reorders
 from primcache.report._analyse.verdict import notes, verdict
@@ -48,6 +49,9 @@ def figures(log: Log, wall_ms: float | None = None) -> dict[str, Any]:
         name = f"{cache.name} under primcache" if is_primcaches else cache.name
         analysed.append((cache, name, found, shown))
 
+    if any(map(is_distorted, log.sources)):
+        analysed = []
+
     findings = [_finding(each, cache, name) for cache, name, _, shown in analysed for each in shown]
     result: dict[str, Any] = {
         "version": FORMAT_VERSION,
@@ -61,6 +65,7 @@ def figures(log: Log, wall_ms: float | None = None) -> dict[str, Any]:
         "unreadable_times": (log.onednn.counts + log.plans.counts)["unreadable_times"],
         "long_lines": log.long_lines,
         "omitted_calls": 0,
+        "failures": failures(log),
     }
     result["verdict"] = verdict(result)
     result["notes"] = notes(log, result["unreadable_times"])

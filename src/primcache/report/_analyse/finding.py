@@ -6,6 +6,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+KINDS = (
+    "dynamic-shape",
+    "thrashing",
+    "repeated-builds",
+    "reference-kernel",
+    "weight-reorders",
+    "plain-weights",
+    "reorders",
+    "fallback",
+    "changing-key",
+    "cache-disabled",
+    "inplace-bypass",
+    "dynamic-bypass",
+    "repacking",
+    "repairs",
+    "building",
+    "omitted-calls",
+    "no-cache-lines",
+)
 _SITES_SHOWN = 3
 
 

@@ -21,6 +21,8 @@ NEVER_CALLED = (
 def verdict(figures: dict[str, Any]) -> list[str]:
     """For each cache, building against executing and whether misses go on; then wall time."""
     onednn, wall_ms = figures["onednn"], figures["wall_ms"]
+    if figures["failures"] and not figures["caches"]:
+        return list(figures["failures"])
     lines = [f"{_time_split(cache)} {_warm_up(cache)}" for cache in figures["caches"]]
     if onednn and (graph := onednn["graph"]):
         lines.append(
@@ -39,7 +41,7 @@ def verdict(figures: dict[str, Any]) -> list[str]:
         line = f"oneDNN accounts for {share(spent, wall_ms)} of {duration(wall_ms)} of wall time"
         summed = onednn and onednn["processes"] > 1
         lines.append(f"{line}, summed over processes." if summed else f"{line}.")
-    return lines
+    return [*figures["failures"], *lines]
 
 
 def notes(log: Log, unreadable_times: int) -> list[str]:
@@ -60,17 +62,20 @@ def notes(log: Log, unreadable_times: int) -> list[str]:
         lines.append(
             f"oneDNN printed {counted(errors, 'error')}. The first: {log.onednn.first_error}"
         )
-    lines += (
-        f"{name} is a damaged gzip file, read up to the damage: {error}."
-        for name, error in log.damaged_sources.items()
-    )
+    if pid := log.plans.shared_pid:
+        lines.append(
+            f"Several processes have the id {pid}, and nothing on their lines tells them apart. If "
+            "they ran at once, as containers do, the repeated misses are false: save a log for "
+            "each, or use `kubectl logs --prefix`."
+        )
+    lines += (f"{name} is {damage}." for name, damage in log.damaged_sources.items())
     lines += (
         f"{name} changes from UTF-16 to another encoding at line {number}, and lines after that "
         r"were not read. To read them: tr -d '\000\376\377' < LOG | primcache report -"
         for name, number in log.garbled_sources.items()
     )
     if log.readable_lines:
-        lines += (f"{name} has no verbose lines." for name in log.empty_sources)
+        lines += (f"{it.name} has no verbose lines." for it in log.sources if not it.readable_lines)
     return lines
 
 

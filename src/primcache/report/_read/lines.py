@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
+import bz2
 import gzip
 import io
+import json
+import lzma
 import re
+import sys
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
-from bs4.dammit import EncodingDetector
+from primcache.report._read.collectors import leading_tag
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 MAX_LINE_LENGTH = 65_536
 """Characters. The longest real lines, concatenations of many tensors, have a few thousand."""
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile)
+"""What the decompressors raise."""
 
 _BLOCK_BYTES = 1 << 16
-_GZIP_MAGIC = b"\x1f\x8b"
+# These hand over all that comes before a cut, where the packages that wrap them lose a buffer.
+_COMPRESSIONS: dict[bytes, tuple[str, Callable[[IO[bytes]], Any]]] = {
+    b"\x1f\x8b": ("gzip", gzip.open),
+    b"BZh": ("bzip2", bz2.open),
+    b"\xfd7zXZ": ("xz", lzma.open),
+    b"\x28\xb5\x2f\xfd": ("zstd", zstd.open),
+}
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -38,12 +56,12 @@ class _Reader(io.RawIOBase):
         return len(data)
 
 
-def unzipped(
+def decompressed(
     source: IO[bytes], on_bytes: Callable[[int], object], on_damage: Callable[[str], object]
-) -> io.RawIOBase:
-    """The content of `source`, unzipped if it is gzip, and then only as far as it is undamaged.
+) -> io.BufferedReader[Any]:
+    """The content of `source`, as far as it is undamaged.
 
-    `on_bytes` hears of each raw read, and `on_damage` of what ended a gzip stream early.
+    `on_bytes` hears of each raw read, and `on_damage` of what ended a compressed stream early.
     """
 
     def read_source(size: int) -> bytes:
@@ -52,24 +70,31 @@ def unzipped(
         return data
 
     reader = io.BufferedReader(_Reader(read_source), _BLOCK_BYTES)
-    content = gzip.GzipFile(fileobj=reader) if reader.peek(2).startswith(_GZIP_MAGIC) else reader
+    magic = next(filter(reader.peek(8).startswith, _COMPRESSIONS), None)
+    if magic is None:
+        return reader
+    name, open_compressed = _COMPRESSIONS[magic]
+    content = open_compressed(reader)
 
     def read_content(size: int) -> bytes:
         try:
-            return b"" if content.closed else content.read1(size)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            return b"" if content.closed else bytes(content.read1(size))
+        except DAMAGE as error:
+            if getattr(error, "errno", None):  # The disk's fault, not the content's.
+                raise
             content.close()
-            on_damage(str(error))
+            on_damage(f"a damaged {name} file, read up to the damage: {error}")
             return b""
 
-    return _Reader(read_content)
+    return io.BufferedReader(_Reader(read_content), _BLOCK_BYTES)
 
 
-def text_blocks(content: io.RawIOBase) -> Iterator[str]:
+def text_blocks(content: io.BufferedReader[Any]) -> Iterator[str]:
     """Decode by the byte-order mark, or else as UTF-8; bytes that don't fit are replaced."""
-    buffered = io.BufferedReader(content, _BLOCK_BYTES)
-    _, encoding = EncodingDetector.strip_byte_order_mark(buffered.peek(4))
-    with io.TextIOWrapper(buffered, encoding or "utf-8", errors="replace", newline="") as text:
+    encoding = json.detect_encoding(content.peek(4))
+    # These two are its guesses from NULs, which in a log are more often a hole.
+    encoding = "utf-8" if encoding.endswith(("-le", "-be")) else encoding
+    with io.TextIOWrapper(content, encoding, errors="replace", newline="") as text:
         while block := text.read(_BLOCK_BYTES):
             yield block
 
@@ -86,18 +111,27 @@ def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
         # NULs fill the holes of a log truncated while open, and pad the ASCII that PowerShell's
         # >> appends. No verbose line has one of its own.
         text = unfinished + block.replace("\0", "")
-        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        end = text.rfind("\n") + 1
+        if len(text) - end > MAX_LINE_LENGTH:
+            end = max(end, text.rfind("\r") + 1)
         text, unfinished = text[:end], text[end : end + MAX_LINE_LENGTH + 1]
         lines = _without_colour(text).replace("\r\n", "\n").split("\n")
-        for offset, line in enumerate(lines):
+        for offset, line in enumerate(lines, number):
             if "\r" in line:
-                for part in line.split("\r"):
-                    yield number + offset, part
+                yield from _parts(offset, line)
             elif line:
-                yield number + offset, line
+                yield offset, line
         number += len(lines) - 1
-    if unfinished:
-        yield number, _without_colour(unfinished)
+    yield from _parts(number, _without_colour(unfinished))
+
+
+def _parts(number: int, line: str) -> Iterator[tuple[int, str]]:
+    """A collector tags only the first part, but the same container wrote the others."""
+    first, *others = line.split("\r")
+    yield number, first
+    tag = leading_tag(first)
+    for part in others:
+        yield number, part if leading_tag(part) else tag + part
 
 
 def _without_colour(text: str) -> str:

@@ -45,10 +45,21 @@ class OneDnnLog:
         self.counts: Counter[str] = Counter()
         self.first_error = ""
         self._open: dict[Dialect, tuple[Cache, Stream]] = {}
+        self._by_writer = {"": self._open}
+
+    @property
+    def calls(self) -> int:
+        """Lookups and executions."""
+        streams = (stream for cache in self.caches.values() for stream in cache.streams)
+        return sum(it.position for it in streams) + sum(it.count for it in self.graph.values())
 
     def start_file(self) -> None:
         """Lines from here on come from other processes."""
-        self._open.clear()
+        self._by_writer.clear()
+
+    def switch_to(self, writer: str) -> None:
+        """Lines from here on come from this container of the current file."""
+        self._open = self._by_writer.setdefault(writer, {})
 
     def add(self, marker: str, text: str) -> None:
         """Count the line whose `text` follows `marker`."""

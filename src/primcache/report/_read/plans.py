@@ -57,11 +57,25 @@ class PlanLog:
         self.counts: Counter[str] = Counter()
         self.onednn_versions: set[str] = set()
         self._streams: dict[str, Stream] = {}
+        self._by_writer = {"": self._streams}
         self._evicted: set[tuple[Stream, str]] = set()
+        self._reused: dict[Stream, str] = {}
+        self.shared_pid = ""
+        """One that two processes announced, and under which a held key then missed."""
+
+    @property
+    def calls(self) -> int:
+        """Lookups, executions and fallbacks; some count twice."""
+        planned = sum(stream.position for stream in self.cache.streams)
+        return planned + sum(cause.cost.count for cause in self.causes.values())
 
     def start_file(self) -> None:
         """Lines from here on come from other processes, even if their ids are the same."""
-        self._streams.clear()
+        self._by_writer.clear()
+
+    def switch_to(self, writer: str) -> None:
+        """Lines from here on come from this container, which has process ids of its own."""
+        self._streams = self._by_writer.setdefault(writer, {})
 
     def add(self, text: str) -> None:
         """Count the line whose `text` follows the marker."""
@@ -123,7 +137,10 @@ class PlanLog:
             self.cache.version = header[1]
             self.onednn_versions.add(header[2])
             self.cache.hides_hits |= header[3] == "1"
-            self._start_process(header[4])
+            is_reused = header[4] in self._streams
+            stream = self._start_process(header[4])
+            if is_reused:
+                self._reused[stream] = header[4]
 
     @staticmethod
     def _note_build(stream: Stream, digest: str) -> bool:
@@ -155,6 +172,8 @@ class PlanLog:
             evicted = reason == "evicted" or (stream, digest) in self._evicted
             self._evicted.discard((stream, digest))
             cache.repeated_misses += evicted or depth > 0
+            if depth and not evicted:
+                self.shared_pid = self._reused.get(stream, self.shared_pid)
             if evicted:
                 cache.add_rebuild(stream, key, depth, ms)
                 return

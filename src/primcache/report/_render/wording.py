@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from primcache.observe import text as safely
 from primcache.report._analyse.finding import counted
 
 _LONGEST_SENTENCE = 600
@@ -13,7 +14,7 @@ def printable(text: str) -> str:
     """`text` with escapes for what could steer a terminal or reorder the writing; cut if huge."""
     if len(text) > _LONGEST_SENTENCE:
         text = text[:_LONGEST_SENTENCE] + "..."
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return safely.printable(text)
 
 
 def counts(figures: dict[str, Any]) -> list[str]:

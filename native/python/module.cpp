@@ -36,6 +36,26 @@ Ref is_plain(PyObject *object) {
     return Ref::share(from_bool(front.torch.view(object, false, view)));
 }
 
+Ref locate_marks(PyObject *storage, PyObject *materializer, PyObject *is_checked,
+                 PyObject *copy_on_write) {
+    front.torch.marks.locate({to_integer(storage), to_integer(materializer), to_integer(is_checked),
+                              static_cast<uintptr_t>(to_integer(copy_on_write))});
+    return none();
+}
+
+Storage storage_of(PyObject *object) {
+    return front.torch.is_tensor(object) ? front.torch.marks.storage_of(object) : nullptr;
+}
+
+Ref mark(PyObject *tensor) {
+    front.torch.marks.mark(storage_of(tensor));
+    return none();
+}
+
+Ref is_marked(PyObject *tensor) {
+    return Ref::share(from_bool(front.torch.marks.is_marked(storage_of(tensor))));
+}
+
 Ref know(PyObject *binding, PyObject *facts) {
     const auto known = std::make_shared<Known>(binding, facts);
     return Ref::own(
@@ -146,6 +166,9 @@ PyMethodDef methods[] = {
     method<call_unless_watched>("call"),
     method<call>("call_unwatched"),
     method<is_plain>("is_plain"),
+    method<locate_marks>("locate_marks"),
+    method<mark>("mark"),
+    method<is_marked>("is_marked"),
     method<take_stamp>("take_stamp"),
     method<matches_stamp>("matches_stamp"),
     method<know>("know"),

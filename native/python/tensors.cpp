@@ -12,14 +12,16 @@ bool is_empty(const Shape &shape) {
     return std::find(shape.sizes, shape.sizes + shape.rank, 0) != shape.sizes + shape.rank;
 }
 
-uintptr_t end_of(const View &view) {
-    int64_t last = 0;
-    for (int dim = 0; dim < view.shape.rank; ++dim)
-        last += (view.shape.sizes[dim] - 1) * view.shape.strides[dim];
-    return reinterpret_cast<uintptr_t>(view.data) + (last + 1) * view.element_bytes();
-}
+uintptr_t end_of(const View &view) { return reinterpret_cast<uintptr_t>(view.data) + view.span(); }
 
 } // namespace
+
+size_t View::span() const {
+    if (is_empty(shape)) return 0;
+    int64_t last = 0;
+    for (int dim = 0; dim < shape.rank; ++dim) last += (shape.sizes[dim] - 1) * shape.strides[dim];
+    return (last + 1) * element_bytes();
+}
 
 bool View::may_overlap(const View &other) const {
     return reinterpret_cast<uintptr_t>(data) < end_of(other) &&
@@ -72,7 +74,17 @@ Torch::Torch(PyObject *probes) {
     is_negated_ = method("is_neg");
     storage_offset_ = method("storage_offset");
     is_copy_on_write_ = Probe(named("is_copy_on_write"));
-    alias_ = Probe(named("alias"));
+    const auto find = [&](auto &getter, const char *name) {
+        const int64_t address =
+            to_integer(invoke(named("symbol"), Ref::own(PyUnicode_FromString(name))));
+        getter = reinterpret_cast<std::remove_reference_t<decltype(getter)>>(address);
+    };
+    find(get_.rank, "aoti_torch_get_dim");
+    find(get_.sizes, "aoti_torch_get_sizes");
+    find(get_.strides, "aoti_torch_get_strides");
+    find(get_.dtype, "aoti_torch_get_dtype");
+    find(get_.device_type, "aoti_torch_get_device_type");
+    find(get_.data, "torch_get_const_data_ptr");
     increment_versions_ = Probe(named("increment_versions"));
 }
 
@@ -89,12 +101,11 @@ bool Torch::requires_grad(PyObject *tensor) const {
 }
 
 std::optional<int64_t> Torch::version(PyObject *tensor) const {
-    if (is_true(is_inference_(tensor))) return std::nullopt;
     PyObject *const counter =
         without_unwinding([&] { return get_property_(version_, tensor, nullptr); });
     if (counter || !PyErr_ExceptionMatches(PyExc_RuntimeError))
         return to_integer(Ref::own(counter));
-    PyErr_Clear(); // it was made as an inference tensor, and has been given other data since
+    PyErr_Clear(); // it was made as an inference tensor
     return std::nullopt;
 }
 
@@ -113,13 +124,45 @@ bool Torch::export_view(PyObject *tensor, View &view) const {
     return exported.device_type == dlpack::cpu;
 }
 
+dlpack::Dtype Torch::dtype_of(PyObject *tensor, int32_t code) const {
+    if (!dtypes_[code].bits) {
+        const int64_t zero = 0;
+        const Ref empty = from_integers(&zero, 1), dtype = attribute(tensor, "dtype");
+        View example;
+        export_view(allocate(Ref::own(PyTuple_Pack(3, +empty, +empty, +dtype))), example);
+        dtypes_[code] = example.dtype;
+    }
+    return dtypes_[code];
+}
+
+bool Torch::read_only_view(PyObject *tensor, View &view) const {
+    constexpr int32_t cpu = 0;
+    void *const handle = handle_of(tensor);
+    int64_t rank, *sizes, *strides;
+    int32_t code, device_type;
+    if (get_.device_type(handle, &device_type) || device_type != cpu || get_.dtype(handle, &code) ||
+        size_t(code) >= std::size(dtypes_))
+        return false;
+    view.dtype = dtype_of(tensor, code);
+    if (get_.rank(handle, &rank) || get_.sizes(handle, &sizes) || get_.strides(handle, &strides) ||
+        get_.data(handle, &view.data))
+        return false;
+    view.shape = {static_cast<int>(rank), sizes, strides};
+    return true;
+}
+
+bool Torch::view_for_reading(PyObject *tensor, View &view) const {
+    const bool minds_writes =
+        marks.is_marked(marks.storage_of(tensor)) || is_true(is_copy_on_write_(tensor));
+    return minds_writes ? read_only_view(tensor, view) : export_view(tensor, view);
+}
+
 bool Torch::view(PyObject *object, bool is_written, View &view) const {
     if (!is_tensor(object)) return false;
     try {
         if (is_true(is_negated_(object))) return false;
-        // DLPack asks for a writable pointer, which would copy such a tensor.
-        if (!is_written && is_true(is_copy_on_write_(object))) view.alias = alias_(object);
-        if (!export_view(view.alias ? view.alias : object, view)) return false;
+        if (!(is_written ? export_view(object, view) : view_for_reading(object, view)))
+            return false;
     } catch (const PythonError &) {
         // torch raises for a tensor without plain storage, and for a dtype that DLPack lacks.
         if (!PyErr_ExceptionMatches(PyExc_RuntimeError) &&
@@ -135,7 +178,7 @@ bool Torch::view(PyObject *object, bool is_written, View &view) const {
 
 char *Torch::address(PyObject *tensor) const {
     View view;
-    export_view(tensor, view);
+    view_for_reading(tensor, view);
     return view.data;
 }
 

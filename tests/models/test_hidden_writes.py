@@ -1,17 +1,28 @@
-"""Writes that move no version counter are noticed, through either entry point."""
+"""Every write to a weight is seen, through either entry point, and no read costs the fast path."""
 
 import copy
+import ctypes
 import gc
+import io
+import pickle
 import sys
 import weakref
 
+import numpy as np
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 from support import small_models
-from support.outcomes import in_onednn
+from support.processes import run_python
 from support.small_models import assert_same
+from support.weights import (
+    packed_bytes,
+    plain_copy,
+    randomised,
+    with_packed_weights,
+    with_plain_weights,
+)
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -25,34 +36,267 @@ def serving():
         yield
 
 
-def follower(accelerate, model, input, calls=1):
+def follower(accelerate, model, input):
     """Packs the weights. The function asserts that the next result is new, and is eager's."""
     fast = accelerate(model)
-    results = [fast(input)]
-    assert registry.packed_bytes(model.parameters())
+    with with_packed_weights():
+        results = [fast(input)]
 
     def assert_followed():
-        with in_onednn(calls):
+        with with_packed_weights():
             results.append(fast(input))
-        assert registry.packed_bytes(model.parameters())
-        assert_same(results[-1], primcache.restore(copy.deepcopy(model))(input))
+        assert_same(results[-1], plain_copy(model)(input))
         assert (results[-1] - results[-2]).abs().max() > 1e-3 * results[-1].abs().max()
+        # Copying may have cleared a mark, which would cover up for the next write.
+        fast(input)
 
     return assert_followed
 
 
-def linear_follower(accelerate, size=16):
-    layer = nn.Linear(size, size)
+def linear_follower(accelerate, size=64):
+    layer = randomised(nn.Linear(size, size))
     return layer, follower(accelerate, layer, torch.randn(3, size))
 
 
-@pytest.mark.parametrize("size", [16, 64])
-def test_a_write_through_data_or_numpy(accelerate, size):
-    layer, assert_followed = linear_follower(accelerate, size)
-    layer.weight.data += torch.randn(size, size)
+def fused_update(weight):
+    gradient = torch.zeros_like(weight)
+    gradient[7, 5] = -1
+    options = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False}
+    torch._fused_sgd_(
+        [weight], [gradient], [], lr=1, maximize=False, is_first_step=False, **options
+    )
+
+
+def then_clone_lazily(weight):
+    weight.data[7, 5] += 1
+    weight._lazy_clone()
+
+
+ONE_ELEMENT = {
+    "data": lambda weight: weight.data[7, 5].add_(1),
+    "out": lambda weight: torch.neg(torch.tensor(3.0), out=weight.data[7, 5]),
+    "index_put": lambda weight: weight.data.index_put_(
+        (torch.tensor([7]), torch.tensor([5])), torch.ones(1), accumulate=True
+    ),
+    "foreach": lambda weight: torch._foreach_add_([weight.data[7, :1]], 1),
+    "numpy": lambda weight: weight.detach().numpy()[7, 5:6].fill(2),
+    "dlpack": lambda weight: torch.from_dlpack(weight.detach())[7, 5].add_(1),
+    "storage": lambda weight: weight.untyped_storage()[40:44].fill_(64),
+    "fused": fused_update,
+    "primcache": lambda weight: primcache.add_(weight.data[7, :1], torch.ones(1)),
+    "lazy clone": then_clone_lazily,
+}
+
+
+def test_one_element_changed_by_any_route(accelerate):
+    layer, assert_followed = linear_follower(accelerate)
+    for write in ONE_ELEMENT.values():
+        write(layer.weight)
+        assert_followed()
+
+
+@pytest.mark.parametrize("route", ONE_ELEMENT)
+def test_one_element_of_a_weight_made_under_inference_mode(route):
+    with torch.inference_mode():
+        layer, assert_followed = linear_follower(primcache.optimize)
+        ONE_ELEMENT[route](layer.weight)
+        assert_followed()
+
+
+VIEWS = {
+    "numpy": lambda weight: weight.detach().numpy(),
+    "numpy of a part": lambda weight: np.asarray(weight.data[4:]),
+    "dlpack": lambda weight: torch.from_dlpack(weight.detach()),
+    "dlpack of a part": lambda weight: torch.from_dlpack(weight.data[4:]),
+    "dlpack of itself": lambda weight: torch.from_dlpack(weight.requires_grad_(False)),
+    "capsule": lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight)),
+}
+
+
+def assert_read_afresh(fast, layer, memory, words):
+    input = torch.randn(3, layer.in_features)
+    for _ in range(2):
+        memory[7, 5] += 1
+        with with_plain_weights():
+            assert_same(fast(input), nn.functional.linear(input, layer.weight, layer.bias))
+    (report,) = primcache.explain(layer).layers
+    assert all(part in report.reason for part in ("read afresh", words, "freeze=True")), report
+    assert not report.nbytes
+
+
+@pytest.mark.parametrize("is_packed_first", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize("kind", VIEWS)
+def test_a_weight_is_read_afresh_for_as_long_as_a_view_is_out(kind, is_packed_first):
+    layer, input = primcache.optimize(randomised(nn.Linear(32, 32))), torch.randn(3, 32)
+    if is_packed_first:
+        layer(input)
+    view = VIEWS[kind](layer.weight)
+    assert_read_afresh(layer, layer, view, "NumPy array or a DLPack view")
+    del view
+    with with_packed_weights():
+        assert_same(layer(input), plain_copy(layer)(input))
+
+
+def test_a_view_that_the_collector_has_frozen():
+    layer = primcache.optimize(randomised(nn.Linear(32, 32)))
+    view = layer.weight.detach().numpy()
+    gc.freeze()
+    try:
+        assert_read_afresh(layer, layer, view, "NumPy array")
+    finally:
+        gc.unfreeze()
+
+
+@pytest.mark.parametrize("kind", ["numpy", "shared", "file", "part of a file"])
+def test_memory_that_is_not_torchs_alone_keeps_its_meaning(accelerate, kind, tmp_path):
+    layer, path = randomised(nn.Linear(32, 32)), tmp_path / "weight"
+    memory = np.memmap(path, np.float32, "w+", shape=(32, 32))
+    memory[:] = layer.weight.detach().numpy()
+    if kind == "numpy":
+        layer.weight.data = torch.from_numpy(memory)
+    elif kind == "shared":
+        layer.share_memory()
+        handle = layer.weight.untyped_storage()._share_fd_cpu_()
+        memory = torch.empty(0).set_(torch.UntypedStorage._new_shared_fd_cpu(*handle)).view(32, 32)
+    else:
+        storage = torch.UntypedStorage.from_file(str(path), True, memory.nbytes)
+        storage = storage if kind == "file" else storage[:]
+        layer.weight.data = torch.empty(0).set_(storage).view(32, 32)
+    words = "does not own" if kind == "numpy" else "another process"
+    assert_read_afresh(accelerate(layer), layer, memory, words)
+
+
+def test_a_weight_that_is_shared_after_packing():
+    layer = primcache.optimize(randomised(nn.Linear(32, 32)))
+    layer(torch.randn(3, 32))
+    assert_read_afresh(layer, layer.share_memory(), layer.weight.data, "another process")
+
+
+def test_weights_that_from_pretrained_maps_are_packed_where_they_lie(tmp_path):
+    randomised(small_models.bert()).save_pretrained(tmp_path)
+    model, tokens = type(small_models.bert()).from_pretrained(tmp_path), torch.randint(99, (1, 5))
+    weight, held = model.pooler.dense.weight, model.state_dict()
+    address, stored = weight.const_data_ptr(), (tmp_path / "model.safetensors").read_bytes()
+    primcache.optimize(model)
+    for _ in range(2):
+        with with_packed_weights():
+            actual = model(tokens).pooler_output
+        assert_same(actual, plain_copy(model)(tokens).pooler_output)
+        model(tokens)
+        held["pooler.dense.weight"].data[7, 5] += 1
+    assert weight.const_data_ptr() == address
+    assert (tmp_path / "model.safetensors").read_bytes() == stored
+
+
+def with_gradients(layer):
+    with torch.enable_grad():
+        return layer(torch.randn(3, 32, requires_grad=True))
+
+
+READS = {
+    "state_dict": lambda layer: layer.state_dict(),
+    "a norm": lambda layer: layer.weight.norm(),
+    "a view": lambda layer: layer.weight.T[1:],
+    "save": lambda layer: torch.save(layer.state_dict(), io.BytesIO()),
+    "pickle": pickle.dumps,
+    "deepcopy": copy.deepcopy,
+    "numpy": lambda layer: (layer.weight.detach().numpy().sum(), layer.state_dict()),
+    "data_ptr": lambda layer: layer.weight.data_ptr(),
+    "a graph": with_gradients,
+    "a lazy clone": lambda layer: layer.weight._lazy_clone(),
+}
+
+
+@pytest.mark.parametrize("is_packed_first", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize("read", READS)
+def test_a_read_costs_at_most_one_repack(read, is_packed_first):
+    layer, input = primcache.optimize(randomised(nn.Linear(32, 32))), torch.randn(3, 32)
+    if is_packed_first:
+        layer(input)
+    kept = READS[read](layer)
+    with with_packed_weights(repacks=(0, 1)):
+        for _ in range(3):
+            layer(input)
+    del kept
+
+
+def test_packing_one_weight_of_a_storage_hides_no_write_from_another():
+    memory, input = torch.randn(2, 32, 32), torch.randn(3, 32)
+    layers = [primcache.optimize(nn.Linear(32, 32)) for _ in memory]
+    for layer, part in zip(layers, memory, strict=True):
+        layer.weight.data = part
+    for _ in range(2):
+        with with_packed_weights(repacks=(2,)):
+            results = [layer(input) for layer in layers * 2]
+        assert_same(results[1], input @ memory[1].T + layers[1].bias)
+        memory.data[1, 7, 5] += 1
+
+
+def test_a_lazy_clone_and_its_weight_go_their_own_ways():
+    layer, assert_followed = linear_follower(primcache.optimize)
+    for _ in range(2):
+        before, clone = layer.weight.clone(), layer.weight._lazy_clone()
+        layer(torch.randn(3, 64))
+        assert layer.weight.const_data_ptr() == clone.const_data_ptr()
+        layer.weight.data[7, 5] += 1
+        assert_followed()
+        assert torch.equal(clone, before)
+
+
+def test_a_storage_that_is_resized():
+    layer, assert_followed = linear_follower(primcache.optimize)
+    storage = layer.weight.untyped_storage()
+    storage.resize_(2 * storage.nbytes())
+    layer.weight.data[7, 5] += 1
     assert_followed()
-    layer.weight.detach().numpy()[:, ::4] = 0
+    storage.resize_(0)
+    storage.resize_(layer.weight.nbytes)
+    layer.weight.data.normal_()
     assert_followed()
+
+
+@pytest.mark.heavy
+def test_torchs_operators_and_the_users_threads_are_safe_on_a_packed_weight():
+    """Several threads take a writable pointer at once, which torch's own mark does not survive."""
+    finished = run_python("""
+        import threading, torch, primcache
+
+        torch.set_grad_enabled(False)
+        layer, input = primcache.optimize(torch.nn.Linear(64, 64)), torch.randn(2, 64)
+        expected, weight = layer(input), layer.weight.data
+        barrier, agreed = threading.Barrier(4), []
+
+        @torch.no_grad()
+        def work():
+            for _ in range(150):
+                barrier.wait(20)
+                weight.mul_(1)
+                agreed.append(torch.allclose(layer(input), expected, atol=1e-5))
+
+        threads = [threading.Thread(target=work) for _ in range(4)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        layer(input)
+        weight.index_add_(0, torch.tensor([3]), torch.ones(1, 64))
+        print(sum(agreed), torch.allclose(layer(input), input @ weight.T + layer.bias, atol=1e-5))
+    """)
+    assert finished.stdout.split() == ["600", "True"]
+
+
+@pytest.mark.heavy
+def test_a_torch_that_keeps_a_mark_through_a_write_is_not_trusted():
+    finished = run_python("""
+        import torch, primcache
+
+        torch.set_grad_enabled(False)
+        torch.UntypedStorage.fill_ = lambda self, value: self
+        layer, input = primcache.optimize(torch.nn.Linear(64, 64)), torch.randn(2, 64)
+        layer(input)
+        layer.weight.data[7] = 0
+        assert torch.allclose(layer(input), input @ layer.weight.T + layer.bias, atol=1e-5)
+        print(primcache.explain(layer))
+    """)
+    assert "read afresh: this version of torch" in finished.stdout
 
 
 def test_data_replaced_by_the_same_address(accelerate):
@@ -113,16 +357,16 @@ def test_peft_merges_and_unmerges_an_adapter(accelerate, dtype):
         for each in (model, eager):
             getattr(each, step)()
         assert_alike(fast(input), eager(input))
-    assert registry.packed_bytes(model.parameters()) or dtype != torch.float32
+    assert packed_bytes(model) or dtype != torch.float32
     assert_alike(accelerate(model.merge_and_unload())(input), eager.merge_and_unload()(input))
 
 
 def test_each_tensor_of_a_folded_batch_norm(compile_model):
     model = small_models.Residual()
-    assert_followed = follower(compile_model, model, torch.randn(2, 8, 6, 6), calls=2)
+    assert_followed = follower(compile_model, model, torch.randn(2, 8, 6, 6))
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
-            tensor.data.view(-1)[1::4] += 0.5
+            tensor.data.view(-1)[1] += 0.5
             assert_followed()
 
 
@@ -134,7 +378,7 @@ def test_each_tensor_of_joined_projections(compile_model):
             return nn.functional.scaled_dot_product_attention(query, key, value)
 
     model = Projections(nn.Linear(32, 320) for _ in range(3))
-    assert_followed = follower(compile_model, model, torch.randn(1, 5, 32), calls=2)
+    assert_followed = follower(compile_model, model, torch.randn(1, 5, 32))
     for name, parameter in model.named_parameters():
         # Softmax cancels a key's bias, unless that is not finite.
         if name != "1.bias":
@@ -168,84 +412,31 @@ def entry_of(weight, *others, statistics=()):
 
 
 FIRST = registry.Derivation(lambda weight, *_: weight)
-LAYOUTS = {
-    "contiguous": lambda: torch.rand(64, 128),
-    "odd": lambda: torch.rand(17, 19),
-    "transposed": lambda: torch.rand(128, 64).T,
-    "with gaps": lambda: torch.rand(128, 300)[::2, 7:263:2],
-    "channels-last": lambda: torch.rand(16, 32, 2, 2).to(memory_format=torch.channels_last),
-    "tiny": lambda: torch.rand(4, 4),
-    "bfloat16": lambda: torch.rand(64, 128).bfloat16(),
-    "float16": lambda: torch.rand(64, 128).half(),
-}
 
 
-def quarters(shape):
-    """Masks of regular quarters of the elements, rounded up."""
-    places = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
-    flat = torch.arange(shape.numel()).view(shape)
-    for place in (flat, *places[:2]):
-        for part in range(4):
-            yield place % 4 == part
-            yield place * 4 // (place.max() + 1) == part
-    for part in range(4):
-        yield (places[0] * 2 // shape[0]) * 2 + places[1] * 2 // shape[1] == part
-        yield (places[0] + places[1]) % 4 == part
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_regular_quarter_is_noticed(layout):
-    # As a later member it is stamped alike, even in a dtype that oneDNN lacks here.
-    first, weight = nn.Parameter(torch.rand(2, 2)), nn.Parameter(LAYOUTS[layout]())
-    for mask in list(quarters(weight.shape)) * 5:
-        entry = entry_of(first, None, weight)
-        assert entry is not None
-        assert entry_of(first, None, weight) is entry
-        weight.data[mask] *= -1
-        assert entry_of(first, None, weight) is not entry
-
-
-def test_sparser_writes_are_noticed_with_the_stated_odds():
-    weight, missed = nn.Parameter(torch.rand(100, 100) + 1), 0
-    for _ in range(400):
-        registry.forget([weight])
-        entry = entry_of(weight)
-        weight.data[:, 37] *= -1
-        missed += entry_of(weight) is entry
-    assert 0.4 < missed / 400 < 0.65  # 0.99**64 is 0.53
-
-
-def test_any_element_of_a_small_parameter_or_a_statistic_is_noticed():
-    weight, statistic = nn.Parameter(torch.zeros(16, 16)), torch.zeros(300)
-    for elements in (weight.data.view(-1), statistic):
-        for at in range(len(elements)):
+def test_any_element_of_a_parameter_or_a_statistic_is_noticed():
+    weight, statistic = nn.Parameter(torch.zeros(20, 15)), torch.zeros(300)
+    for tensor in (weight, statistic):
+        for at in range(300):
             entry = entry_of(weight, statistics=[statistic])
-            elements[at] = -0.0
+            tensor.data.view(-1)[at] = -0.0
             assert entry_of(weight, statistics=[statistic]) is not entry
 
 
-def test_nan_and_the_memory_between_the_elements_cause_no_packing():
+def test_nan_causes_no_packing():
     memory = torch.full((64, 128), torch.nan)
     weight = nn.Parameter(memory[:, ::2])
     entry = entry_of(weight)
-    memory.data[:, 1::2] = 0
     assert entry_of(weight) is entry is not None
 
 
-def test_a_single_element_is_still_noticed_by_a_version_an_optimiser_or_refresh():
-    layer = primcache.optimize(nn.Linear(256, 256))
-    layer.weight.grad = torch.zeros(256, 256)
-    layer.weight.grad[3, 5] = 1
-
-    def write_and_refresh():
-        layer.weight.data[3, 5] += 1
-        primcache.refresh(layer)
-
-    step = torch.optim.SGD([layer.weight], lr=1, fused=True).step
-    for write in (lambda: layer.weight[3, 5].add_(1), step, write_and_refresh):
-        entry = entry_of(layer.weight)
-        write()
-        assert entry_of(layer.weight) is not entry
+def test_refresh_finds_a_write_through_a_raw_address(accelerate):
+    layer = randomised(nn.Linear(64, 64))
+    element = ctypes.c_float.from_address(layer.weight.data_ptr())
+    assert_followed = follower(accelerate, layer, torch.randn(3, 64))
+    element.value += 1
+    primcache.refresh(layer)
+    assert_followed()
 
 
 def test_a_weight_that_has_lost_its_memory_is_not_read():

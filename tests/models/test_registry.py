@@ -6,8 +6,8 @@ import gc
 import pytest
 import torch
 from support import small_models
-from support.outcomes import in_onednn
 from support.small_models import assert_same
+from support.weights import packed_bytes, randomised, with_packed_weights
 from torch import nn
 
 import primcache
@@ -77,16 +77,16 @@ CHANGES = {
 
 
 def assert_follows(accelerate, model, input, change):
-    fast = accelerate(model)
+    fast = accelerate(randomised(model))
     with torch.no_grad():
         before = fast(input)
-        assert registry.packed_bytes(model.parameters())
+        assert packed_bytes(model)
         change(model, input)
-        with primcache.override(strict=True):
+        with with_packed_weights():
             after = fast(input)
         assert_same(after, primcache.restore(copy.deepcopy(model))(input))
     assert (after - before).abs().max() > 1e-4 * before.abs().max()
-    assert registry.packed_bytes(model.parameters())
+    assert packed_bytes(model)
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -134,15 +134,15 @@ def test_two_instances_keep_their_own_weights(accelerate, kind):
             assert_same(fast[index](input), expected[index])
 
 
-def test_weights_without_a_version_counter_are_read_afresh(accelerate):
+def test_weights_made_under_inference_mode_are_packed_and_followed(accelerate):
     with torch.inference_mode():
         model, input = small_models.mlp(), torch.randn(5, 24)
         fast = accelerate(model)
         fast(input)
         model[3].weight.zero_()
-        with primcache.override(strict=True):
+        with with_packed_weights():
             assert_same(fast(input), model[3].bias.expand(5, 8))
-    assert not registry.packed_bytes(model.parameters())
+    assert packed_bytes(model)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -166,8 +166,8 @@ def test_one_packed_copy_that_dies_with_the_model():
     model = primcache.optimize(nn.Linear(256, 512))
     with torch.no_grad():
         for rows in (1, 7, 300, 64):
-            with in_onednn():
+            with with_packed_weights():
                 model(torch.randn(rows, 256))
-            assert 1 <= registry.packed_bytes([model.weight]) / model.weight.nbytes < 1.1
+            assert 1 <= packed_bytes(model) / model.weight.nbytes < 1.1
     del model
     assert len(registry._entries) == entries

@@ -69,17 +69,27 @@ class _Module(Protocol):
     def is_plain(self, tensor: object, /) -> bool:
         """Whether a tensor's pointer and strides lead to its values."""
 
-    def take_stamp(self, parameters: Sequence[Any], statistics: Sequence[Any], /) -> Stamp | None:
-        """None unless all are plain, and each parameter is None or a Parameter with a version.
+    def locate_marks(
+        self, storage: int, materializer: int, is_checked: int, copy_on_write: int, /
+    ) -> None:
+        """Takes the fields of ``native/python/marks.hpp``. With all 0, nothing can be marked."""
 
-        It has each tensor's dtype, sizes and strides; a parameter's identity, version, address and
-        64 of its elements, or all of up to 256; and every element of a statistic.
+    def mark(self, tensor: object, /) -> None:
+        """Marks a tensor's storage, until torch next hands out a writable pointer to it."""
+
+    def is_marked(self, tensor: object, /) -> bool: ...
+
+    def take_stamp(self, parameters: Sequence[Any], statistics: Sequence[Any], /) -> Stamp | None:
+        """None unless all are plain, and each parameter is None or a Parameter that is marked.
+
+        It has each tensor's dtype, sizes and strides; a parameter's address, mark and any version;
+        and every element of a statistic.
         """
 
     def matches_stamp(
         self, stamp: Stamp | None, parameters: Sequence[Any], statistics: Sequence[Any], /
     ) -> bool:
-        """Whether all that the stamp has is still so, bit for bit."""
+        """Whether all that the stamp has is still so, and no mark has been cleared in between."""
 
     def know(self, binding: Binding, facts: _Facts, /) -> tuple[Known, bytes]:
         """Also gives the key, with any sizes mixed in."""

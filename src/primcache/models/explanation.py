@@ -12,7 +12,7 @@ from torch import nn
 
 from primcache.core import library
 from primcache.core.dtypes import FLOATS
-from primcache.models import hugging_face, modules, registry
+from primcache.models import hugging_face, modules, registry, watching
 from primcache.models.explaining import text
 from primcache.models.explaining.compiled import Compilation
 from primcache.models.frozen import contents_of
@@ -127,9 +127,10 @@ def _report(
         precision = precision if packed else None
     elif contents_of(weight):
         notes.append("frozen")
-    elif type(weight) is not nn.Parameter or weight.is_inference():
+    elif why_unwatched := watching.watch(weight):
         precision = None
-        notes.append("read afresh: its weight has no version counter or is no plain parameter")
+        remedy = "; freeze=True is the fast way" if type(weight) is nn.Parameter else ""
+        notes.append(f"read afresh: {why_unwatched}{remedy}")
     elif not nbytes and not fate:
         notes.append("packs at its first use without gradients")
     if not (why_left or precision):

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from primcache.models import hugging_face, padding, registry
+from primcache.models import hugging_face, padding
 from primcache.models.frozen import FrozenWeight, contents_of, refuse_gradient
 from primcache.models.layers import CHECKS, FORWARDS, RECOGNISERS, STORAGES
 from primcache.models.layers.layer import defined_as
@@ -128,7 +128,6 @@ def _original_of(module: nn.Module) -> Any:
 def _optimized_class(
     original: Any, precision: Precision | None, is_frozen: bool, role: str | None
 ) -> Any:
-    registry.watch_optimizers()
     members = {
         "_primcache_original": original,
         "_primcache_precision": precision,

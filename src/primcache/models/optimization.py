@@ -39,7 +39,7 @@ def optimize(
 
     Works in place and returns the model. Weights are packed at their first use without gradients.
     `exclude` has names, as in ``named_modules()``, or glob patterns; those modules and all inside
-    them are left alone. After a sparse write that torch can't see, call `refresh`.
+    them are left alone.
 
     `precision` says how products are stored and computed: in their weights' own dtype, in
     ``"bfloat16"``, or in ``"int8"``, which convolutions don't take up. `freeze` packs at once, and
@@ -128,9 +128,9 @@ def restore(model: Model) -> Model:
 def refresh(model: Model) -> Model:
     """Packs the weights again at their next use, for `optimize` and the compile backend alike.
 
-    Needed only after a write that torch can't see (through ``.data``, NumPy or another process)
-    and that changes less than a quarter of a weight's elements.
+    Needed only after a write that bypasses torch altogether: through a raw address that was taken
+    before the weight was packed, or to the checkpoint file that it is mapped from.
     """
-    found = walk(model)
-    registry.forget(weight for _, module, _ in found for weight in module.parameters(recurse=False))
+    weights = [each for _, module, _ in walk(model) for each in module.parameters(recurse=False)]
+    registry.forget(weights)
     return model

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from primcache.core import library
 from primcache.core.dtypes import FLOATS
 from primcache.core.front import Stamp, front
+from primcache.models import watching
 from primcache.models.frozen import contents_of
 from primcache.pytorch import compat
 from primcache.pytorch.packing import PackedWeight, Precision
@@ -80,8 +80,7 @@ def current(
     """The packed weight for these tensors as they are now, or None if they must be read afresh.
 
     The derivation gets the parameters, statistics and settings, in that order. A parameter may be
-    None. A write that moves no version counter is found by a sample of the parameter's elements.
-    `statistics` are compared whole, since batch norm never leaves a trace of writing them.
+    None. Parameters are watched for writes, and `statistics` are compared whole.
     """
     weight = parameters[0]
     key = id(weight), derivation, precision
@@ -102,8 +101,10 @@ def current(
     ):
         return None
     # Before any value is read, so that a write in between shows at the next call.
-    stamp = front.take_stamp(parameters, statistics)
+    is_watched = not any(watching.watch(each) for each in parameters if each is not None)
+    stamp = front.take_stamp(parameters, statistics) if is_watched else None
     if stamp is None:
+        _entries.pop(key, None)
         return None
     with _lock, torch.inference_mode(False), torch.no_grad():
         return _derive(key, stamp, parameters, statistics, settings)
@@ -157,17 +158,23 @@ def _weak_reader(tensor: Tensor | None) -> Callable[[], Tensor | None]:
     return read
 
 
+def _with_storage(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [it for it in tensors if type(it) in (Parameter, Tensor) and compat.has_storage(it)]
+
+
 def _derived_from(tensors: Iterable[Tensor]) -> dict[_Key, Entry]:
-    plain = (tensor for tensor in tensors if type(tensor) in (Parameter, Tensor))
-    storages = {compat.storage_id(tensor) for tensor in plain if tensor.layout is torch.strided}
+    storages = set(map(compat.storage_id, _with_storage(tensors)))
     entries = _entries.copy().items()
     return {key: entry for key, entry in entries if not storages.isdisjoint(entry.storages)}
 
 
 def forget(tensors: Iterable[Tensor]) -> None:
     """Drops everything that was derived from the memory of these tensors."""
+    stored = _with_storage(tensors)
+    for tensor in stored:
+        watching.reconsider(tensor)
     with _lock:
-        for key in _derived_from(tensors):
+        for key in _derived_from(stored):
             _entries.pop(key, None)
 
 
@@ -185,17 +192,8 @@ def packed_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(weight.nbytes for weight in packed_forms(tensors))
 
 
-@compat.hidden_from_dynamo
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    # Fused optimisers move no version counter, and may change too few elements for the sample.
-    if _entries:
-        forget(tensor for group in optimizer.param_groups for tensor in group["params"])
-
-
-@functools.cache
 def watch_optimizers() -> None:
-    """Hooks into every optimiser of the process, once there is a model that needs it."""
-    register_optimizer_step_post_hook(_after_step)
+    """Does nothing: an optimiser's write clears a mark like any other."""
 
 
 def _replace_lock() -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter, methodcaller
@@ -18,6 +20,7 @@ from torch.fx import Node
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
 
@@ -75,21 +78,52 @@ def dynamo_heeding_hooks() -> AbstractContextManager[Any]:
     return dynamo.config.patch(skip_nnmodule_hook_guards=False) if dynamo else nullcontext()
 
 
-def _address_before_2_13(tensor: Tensor) -> int:
-    if not tensor.numel():
-        return 0
-    return int(_C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)
-
-
-address: Callable[[Tensor], int] = (
-    methodcaller("const_data_ptr") if hasattr(Tensor, "const_data_ptr") else _address_before_2_13
-)
-"""``data_ptr``, without moving copy-on-write storage."""
+address: Callable[[Tensor], int] = methodcaller("const_data_ptr")
+"""``data_ptr``, without clearing a mark or moving copy-on-write storage."""
 version: Callable[[Tensor], int] = attrgetter("_version")
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Operators run as in a fresh process, and no tracer sees them."""
+    with (
+        unseen_by_jit(),
+        without_function_modes(),
+        _disable_current_modes(),
+        _C._DisableFuncTorch(),
+    ):
+        yield
+
+
+def is_inside_an_operator() -> bool:
+    """Whether one of our registered operators is running. The dispatcher holds its arguments."""
+    calls = (type(torch.ops.aten.alias).__call__, type(torch.ops.aten.alias.default).__call__)
+    codes = [call.__code__ for call in calls]
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code in codes)
+    return any(str(frame.f_locals["self"]).startswith("primcache.") for frame in frames)
 
 
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+impl_address: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cdata")
+"""Of the C++ object behind a tensor or a storage."""
+lazy_clone: Callable[[Tensor], Tensor] = methodcaller("_lazy_clone")
+is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+LAZY_CLONE = "_lazy_clone"
+
+
+def holders(tensor: Tensor) -> int:
+    """How many tensors are on this one's storage."""
+    storage = tensor.untyped_storage()
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def references(tensor: Tensor) -> int:
+    """How often C++ refers to this very tensor: from views, autograd, a running call or DLPack."""
+    return int(tensor._use_count()) - 1
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -212,13 +246,9 @@ def has_one_width(attention: nn.MultiheadAttention) -> bool:
     return bool(attention._qkv_same_embed_dim)
 
 
-def _alias(tensor: Tensor) -> Tensor:
-    """The same memory, under a storage that neither owns it nor copies it on a write."""
-    offset = int(tensor.storage_offset())
-    start, size = address(tensor) - offset * tensor.itemsize, tensor.untyped_storage().nbytes()
-    storage = _C._construct_storage_from_data_pointer(start, tensor.device, size)
-    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return empty.set_(storage, offset, tensor.shape, tensor.stride())
+def _symbol(name: str) -> int | None:
+    """The address of a function of torch's stable C interface."""
+    return ctypes.cast(ctypes.CDLL(_C.__file__)[name], ctypes.c_void_p).value
 
 
 PROBES = SimpleNamespace(
@@ -236,8 +266,8 @@ PROBES = SimpleNamespace(
     is_grad_enabled=torch.is_grad_enabled,
     is_inference_mode=torch.is_inference_mode_enabled,
     any_tensor=allocate((0,), (1,), torch.float32),
-    is_copy_on_write=_C._is_cow_tensor,
-    alias=_alias,
+    is_copy_on_write=is_copy_on_write,
+    symbol=_symbol,
     allocate=allocate,
     increment_versions=_C._increment_version,
 )

@@ -1,0 +1,162 @@
+"""Whether storages can be marked, and whose memory a storage is.
+
+``native/python/marks.hpp`` says what a mark is. The fields that it needs are found by experiment,
+and `can_mark` then tries marks out, so a torch that has changed is noticed and not trusted.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from primcache.core.front import front
+from primcache.pytorch import compat
+from primcache.pytorch.compat import holders, impl_address, references
+
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+
+Origin = Literal["torch", "slice", "shared", "foreign"]
+
+_library = torch.library.Library("aten", "IMPL")
+
+lock = threading.RLock()
+"""Held for `can_mark` and for marking, which must not meet a lazy clone half way."""
+
+
+class _Deleters(NamedTuple):
+    """The function that frees a storage's memory tells where that came from."""
+
+    offset: int
+    origins: dict[int, Origin]
+
+
+def _sample() -> Tensor:
+    return compat.allocate((4,), (1,), torch.float32).zero_()
+
+
+def _bytes_at(address: int) -> bytes:
+    """Of a C++ object, whose size only the allocator knows."""
+    usable_size = ctypes.CDLL(None).malloc_usable_size
+    usable_size.argtypes, usable_size.restype = [ctypes.c_void_p], ctypes.c_size_t
+    size = usable_size(address)
+    return ctypes.string_at(address, size - size % _WORD)
+
+
+def _words(data: bytes) -> dict[int, int]:
+    return {at * _WORD: word for at, word in enumerate(memoryview(data).cast("N"))}
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
+
+
+def _locate_fields() -> _Deleters:
+    """Sees what a lazy clone changes in a storage. Raises `ValueError` if that is ambiguous."""
+    tensor = _sample()
+    storage, data = tensor.untyped_storage(), tensor.data_ptr()
+    if _word_at(id(tensor) + object.__basicsize__) != impl_address(tensor):
+        raise ValueError("a tensor's Python object has another layout")
+    (place,) = (
+        at
+        for at, it in _words(_bytes_at(impl_address(tensor))).items()
+        if it == impl_address(storage)
+    )
+    plain = _bytes_at(impl_address(storage))
+    compat.lazy_clone(tensor)
+    lazy = _bytes_at(impl_address(storage))
+    before, after = _words(plain), _words(lazy)
+    changed = [at for at in before if before[at] != after[at]]
+    pointers = [at for at in changed if after[at] >> 32]
+    (materializer,) = (at for at in pointers if not before[at])
+    (deleter,) = (at for at in pointers if before[at] >> 32 and before[at] != data)
+    others = (at + byte for at in changed if at not in pointers for byte in range(_WORD))
+    (is_checked,) = (at for at in others if (plain[at], lazy[at]) == (0, 1))
+    part = storage[:1]
+    front.locate_marks(place, materializer, is_checked, after[materializer])
+    origins: dict[int, Origin] = {_word_at(impl_address(part) + deleter): "slice"}
+    return _Deleters(deleter, origins | {before[deleter]: "torch", after[deleter]: "torch"})
+
+
+_WRITES: tuple[Callable[[Tensor], object], ...] = (
+    lambda tensor: tensor.data.add_(1),
+    lambda tensor: torch.neg(_sample(), out=tensor[:]),
+    lambda tensor: tensor.untyped_storage().fill_(0),
+    lambda tensor: tensor.__dlpack__(),
+    Tensor.data_ptr,
+)
+
+
+def _marks_behave() -> bool:
+    tensor = _sample()
+    for write in _WRITES:
+        front.mark(tensor)
+        tensor.clone()
+        if not (front.is_plain(tensor) and front.is_marked(tensor)):
+            return False
+        write(tensor)
+        if front.is_marked(tensor):
+            return False
+    alone, alias = holders(tensor), tensor.detach()
+    lent = alias.__dlpack__()
+    counts = alone, holders(tensor), references(tensor), references(alias)
+    del lent
+    return counts == (1, 2, 0, 1)
+
+
+def _make_way_for_lazy_clones() -> None:
+    """A storage has one materializer, so ours must go before torch sets its own."""
+    clone = torch.library.get_kernel(f"aten::{compat.LAZY_CLONE}", "CPU")
+
+    def unmark_and_clone(keys: Any, tensor: Tensor) -> Any:
+        with lock:
+            if not compat.is_copy_on_write(tensor):
+                tensor.untyped_storage().data_ptr()
+            return clone.call_boxed(keys, tensor)
+
+    _library.impl(compat.LAZY_CLONE, unmark_and_clone, "CPU", with_keyset=True)
+
+
+@functools.cache
+def _deleters() -> _Deleters | None:
+    try:
+        with compat.without_modes():
+            deleters = _locate_fields()
+            if _marks_behave():
+                _make_way_for_lazy_clones()
+                return deleters
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        pass
+    front.locate_marks(0, 0, 0, 0)
+    return None
+
+
+def can_mark() -> bool:
+    """Whether this torch clears a mark on each write and keeps it on a read. Tested once.
+
+    The other functions need this to be true.
+    """
+    return _deleters() is not None
+
+
+def origin_of(storage: torch.UntypedStorage) -> Origin:
+    """Whose memory it is. safetensors and ``torch.load(mmap=True)`` slice a mapped file."""
+    deleters = _deleters()
+    assert deleters is not None
+    if storage.is_shared():
+        return "shared"
+    return deleters.origins.get(_word_at(impl_address(storage) + deleters.offset), "foreign")
+
+
+def _replace_lock() -> None:
+    global lock
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_replace_lock)

@@ -28,6 +28,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import primcache
 from primcache.models import registry
+from primcache.pytorch import storages
 
 
 @pytest.fixture(autouse=True)
@@ -405,6 +406,15 @@ def test_a_cast_for_autocast_goes_with_its_entry(accelerate):
         with torch.autocast("cpu"):
             assert torch.equal(fast(input), layer.weight.T.bfloat16())
         layer.weight.data.neg_()
+
+
+def test_the_fields_of_a_mark_are_found_whatever_the_padding_holds():
+    assert storages.can_mark()
+    for byte in (0, 1, 255) * 10:
+        litter = [bytes([byte]) * size for size in range(600, 9000, 200)]
+        del litter
+        assert storages._locate_fields() == storages._deleters()
+        assert storages._marks_behave()
 
 
 def entry_of(weight, *others, statistics=()):

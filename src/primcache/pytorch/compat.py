@@ -247,8 +247,16 @@ def has_one_width(attention: nn.MultiheadAttention) -> bool:
 
 
 def _symbol(name: str) -> int | None:
-    """The address of a function of torch's stable C interface."""
+    """The address of one of torch's C or C++ functions."""
     return ctypes.cast(ctypes.CDLL(_C.__file__)[name], ctypes.c_void_p).value
+
+
+def copy_on_write_functions() -> tuple[int | None, int | None]:
+    """The materializer and the deleter that a lazy clone gives a storage."""
+    return (
+        _symbol("_ZN3c104impl3cow15materialize_cowEPNS_11StorageImplE"),
+        _symbol("_ZN3c104impl3cow11cow_deleterEPv"),
+    )
 
 
 PROBES = SimpleNamespace(

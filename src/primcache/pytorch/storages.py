@@ -49,8 +49,10 @@ def _bytes_at(address: int) -> bytes:
     return ctypes.string_at(address, size - size % _WORD)
 
 
-def _words(data: bytes) -> dict[int, int]:
-    return {at * _WORD: word for at, word in enumerate(memoryview(data).cast("N"))}
+def _offset_of(word: int | None, data: bytes) -> int:
+    """The first: padding further on may hold anything."""
+    words: list[int | None] = [*memoryview(data).cast("N")]
+    return words.index(word) * _WORD
 
 
 def _word_at(address: int) -> int:
@@ -58,30 +60,25 @@ def _word_at(address: int) -> int:
 
 
 def _locate_fields() -> _Deleters:
-    """Sees what a lazy clone changes in a storage. Raises `ValueError` if that is ambiguous."""
+    """Sees what a lazy clone changes in a storage. Raises `ValueError` if that is unfamiliar."""
     tensor = _sample()
-    storage, data = tensor.untyped_storage(), tensor.data_ptr()
+    storage = tensor.untyped_storage()
     if _word_at(id(tensor) + object.__basicsize__) != impl_address(tensor):
         raise ValueError("a tensor's Python object has another layout")
-    (place,) = (
-        at
-        for at, it in _words(_bytes_at(impl_address(tensor))).items()
-        if it == impl_address(storage)
-    )
+    place = _offset_of(impl_address(storage), _bytes_at(impl_address(tensor)))
+    part = storage[:1]
     plain = _bytes_at(impl_address(storage))
     compat.lazy_clone(tensor)
     lazy = _bytes_at(impl_address(storage))
-    before, after = _words(plain), _words(lazy)
-    changed = [at for at in before if before[at] != after[at]]
-    pointers = [at for at in changed if after[at] >> 32]
-    (materializer,) = (at for at in pointers if not before[at])
-    (deleter,) = (at for at in pointers if before[at] >> 32 and before[at] != data)
-    others = (at + byte for at in changed if at not in pointers for byte in range(_WORD))
-    (is_checked,) = (at for at in others if (plain[at], lazy[at]) == (0, 1))
-    part = storage[:1]
-    front.locate_marks(place, materializer, is_checked, after[materializer])
-    origins: dict[int, Origin] = {_word_at(impl_address(part) + deleter): "slice"}
-    return _Deleters(deleter, origins | {before[deleter]: "torch", after[deleter]: "torch"})
+    materializer, deleter = (_offset_of(it, lazy) for it in compat.copy_on_write_functions())
+    is_checked = max(at for at in range(materializer) if (plain[at], lazy[at]) == (0, 1))
+    front.locate_marks(
+        place, materializer, is_checked, _word_at(impl_address(storage) + materializer)
+    )
+    owned = _sample().untyped_storage()
+    examples: dict[Any, Origin] = {part: "slice", storage: "torch", owned: "torch"}
+    origins = {_word_at(impl_address(it) + deleter): origin for it, origin in examples.items()}
+    return _Deleters(deleter, origins)
 
 
 _WRITES: tuple[Callable[[Tensor], object], ...] = (

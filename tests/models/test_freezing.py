@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 import pickle
 import weakref
 from pathlib import Path
@@ -13,6 +14,7 @@ from support import small_models
 from support.comparison import assert_same_bits
 from support.processes import run_python
 from support.small_models import assert_same
+from support.weights import randomised
 from torch import nn
 
 import primcache
@@ -27,7 +29,8 @@ def mixed():
         nn.Conv2d(64, 64, 3),
         nn.Conv2d(64, 8, 1, bias=False),
     )
-    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(72, 70), nn.LayerNorm(70)).eval()
+    layers = *convolutions, nn.Flatten(), nn.Linear(72, 70), nn.LayerNorm(70)
+    return randomised(nn.Sequential(*layers)).eval()
 
 
 def images():
@@ -71,7 +74,7 @@ def test_the_weight_keeps_its_shape_dtype_and_values(precision):
         assert torch.equal(values, expected)
     assert layer.weight[1].tolist() == layer.weight.numpy()[1].tolist() == expected[1].tolist()
     assert list(model.state_dict()) == list(plain)
-    assert {type(each) for each in model.state_dict().values()} == {torch.Tensor}
+    assert b"primcache" not in pickle.dumps(model.state_dict())
 
 
 def set_item(layer):
@@ -80,10 +83,6 @@ def set_item(layer):
 
 def set_data(layer):
     layer.weight.data = torch.zeros(layer.weight.shape)
-
-
-def set_requires_grad(layer):
-    layer.weight.requires_grad = True
 
 
 @pytest.mark.parametrize(
@@ -97,10 +96,9 @@ def set_requires_grad(layer):
         lambda layer: torch._foreach_add_([layer.weight], 1),
         lambda layer: primcache.relu_(layer.weight),
         lambda layer: layer.reset_parameters(),
-        lambda layer: layer.requires_grad_(),
+        lambda layer: layer.state_dict()["weight"].data[1].zero_(),
         set_item,
         set_data,
-        set_requires_grad,
     ],
 )
 def test_a_write_is_refused(attempt):
@@ -244,13 +242,33 @@ def test_code_that_reads_the_weight_itself_gets_its_values(compile_model):
     assert_same(compile_model(model)(input), expected)
 
 
-def test_freezing_again_changes_nothing_and_another_precision_is_refused():
-    model = frozen(small_models.mlp(), "int8")
-    weight = model[0].weight
-    assert frozen(model, "int8")[0].weight is primcache.optimize(model)[0].weight is weight
-    with pytest.raises(ValueError, match=r"precision='int8'.*got 'bfloat16'.*restore"):
-        primcache.optimize(model, precision="bfloat16")
-    assert primcache.explain(model).layers[0].precision == "int8"
+def products(model):
+    reports = (it for it in primcache.explain(model).layers if it.kind == "Linear")
+    return [(it.taken, it.precision, "frozen" in it.reason) for it in reports]
+
+
+@pytest.mark.parametrize("first", PRECISIONS)
+@pytest.mark.parametrize("was_frozen", [False, True])
+@torch.no_grad()
+def test_the_latest_options_hold_unless_freezing_has_rounded_them_away(first, was_frozen):
+    plain, input = randomised(small_models.mlp()), torch.randn(3, 24)
+    for precision, freeze, exclude in itertools.product(PRECISIONS, (False, True), ((), ("3",))):
+        model = primcache.optimize(copy.deepcopy(plain), precision=first, freeze=was_frozen)
+        before, reports = model(input), products(model)
+        options = {"precision": precision, "freeze": freeze, "exclude": exclude}
+        if was_frozen and first and (precision != first or exclude):
+            with pytest.raises(ValueError, match=f"precision='{first}'.*got .*restore"):
+                primcache.optimize(model, **options)
+            assert products(model) == reports
+            assert_same_bits(model(input), before)
+            continue
+        twin = primcache.optimize(copy.deepcopy(plain), **options)
+        primcache.optimize(model, **options)
+        assert products(model) == products(twin)
+        assert products(model)[0] == (True, precision, freeze)
+        # Thawed int8 values are rounded afresh.
+        if not (was_frozen and first == "int8" and not freeze):
+            assert_same_bits(model(input), twin(input))
 
 
 def test_the_packed_weights_die_with_the_model():

@@ -138,6 +138,19 @@ def test_a_weight_is_read_afresh_for_as_long_as_a_view_is_out(kind, is_packed_fi
         assert_same(layer(input), plain_copy(layer)(input))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_another_compilers_call_is_not_taken_for_a_view_and_hides_none(mode):
+    layer, input = randomised(nn.Linear(32, 32)).requires_grad_(False), torch.randn(3, 32)
+    fast = torch.compile(primcache.optimize(layer, precision="int8"), backend="aot_eager")
+    for _ in range(2):
+        with mode(), with_packed_weights(precision="int8"):
+            fast(input)
+        layer.weight.data[7, 5] += 1
+    view = torch.from_dlpack(layer.weight)
+    with mode():
+        assert_read_afresh(fast, layer, view, "DLPack")
+
+
 def test_a_view_that_the_collector_has_frozen():
     layer = primcache.optimize(randomised(nn.Linear(32, 32)))
     view = layer.weight.detach().numpy()

@@ -36,14 +36,15 @@ def _products(recording):
 
 
 @contextmanager
-def with_packed_weights(repacks=None):
+def with_packed_weights(repacks=None, precision=None):
     """Asserts that each product of the block has a packed weight, and runs its default kernel."""
     with primcache.record() as recording:
         yield
     events = _products(recording)
     for event in events:
         assert ":packed" in event.operands, event
-        if event.op == "linear" and "bf16" not in event.operands and library.has_avx2():
+        is_float32 = not precision and "float16" not in event.operands
+        if event.op == "linear" and is_float32 and library.has_avx2():
             assert event.impl == "primcache:product", event
     if repacks is not None:
         assert sum(bool(event.pack_reason) for event in events) in repacks, events

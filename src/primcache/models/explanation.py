@@ -129,7 +129,9 @@ def _report(
         notes.append("frozen")
     elif why_unwatched := watching.watch(weight):
         precision = None
-        remedy = "; freeze=True is the fast way" if type(weight) is nn.Parameter else ""
+        # A weight that another module needs stays plain in a frozen model too.
+        can_freeze = type(weight) is nn.Parameter and not getattr(module, "_primcache_is_frozen", 0)
+        remedy = "; freeze=True is the fast way" if can_freeze else ""
         notes.append(f"read afresh: {why_unwatched}{remedy}")
     elif not nbytes and not fate:
         notes.append("packs at its first use without gradients")

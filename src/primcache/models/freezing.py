@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from primcache.core import heap, library
 from primcache.core.dtypes import FLOATS
 from primcache.core.front import front
 from primcache.models import modules, registry
-from primcache.models.frozen import Contents, FrozenWeight, contents_of, first_format, refuse
+from primcache.models.frozen import Contents, FrozenWeight, contents_of, first_format
+from primcache.models.read_only import StateValue, refuse
 from primcache.pytorch import compat
 from primcache.pytorch.tensors import dtype_of, meta_of
 
@@ -26,32 +28,35 @@ def freeze(model: nn.Module, taken: set[nn.Module]) -> None:
     shared = _shared(model, owners)
     for key, group in owners.items():
         precision, storages = group[0]._primcache_precision, {*map(modules.storage_of, group)}
+        weight = group[0].weight
         if key in shared or len(storages) > 1:
             for module in group:
                 _pack(module)
-            continue
-        is_transposed = storages == {registry.TRANSPOSED}
-        frozen = FrozenWeight.of(Contents(group[0].weight, precision, is_transposed))
-        registry.forget([group[0].weight])
+        else:
+            contents = Contents(weight, precision, storages == {registry.TRANSPOSED})
+            registry.forget([weight])
+            FrozenWeight.take_over(weight, contents)
+            heap.trim()
         for module in group:
-            module.weight = frozen
             modules.take(module, precision, is_frozen=True)
-        heap.trim()
+
+
+def thaw(holders: Iterable[nn.Module]) -> None:
+    """Makes the frozen weights of these modules, and not of their children, ordinary again."""
+    for module in holders:
+        for weight in module.parameters(recurse=False):
+            if isinstance(weight, FrozenWeight) and (contents := contents_of(weight)):
+                weight.thaw(contents.values())
+
+
+def guard(model: nn.Module) -> None:
+    """Gives the hooks on state dictionaries to just those modules that have a frozen weight."""
     for module in model.modules():
-        if _frozen_names(module) and not compat.load_hook_ids(module, _refuse_loading):
+        compat.remove_hook(module, _refuse_loading)
+        compat.remove_hook(module, _protect_state)
+        if _frozen_names(module):
             module.register_load_state_dict_pre_hook(_refuse_loading)
-
-
-def thaw(model: nn.Module) -> None:
-    """Makes every frozen weight an ordinary parameter. Those that were tied are tied again."""
-    thawed: dict[Contents, nn.Parameter] = {}
-    for module in model.modules():
-        compat.remove_load_hook(module, _refuse_loading)
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if contents := contents_of(weight):
-                if contents not in thawed:
-                    thawed[contents] = contents.parameter()
-                setattr(module, name, thawed[contents])
+            module.register_state_dict_post_hook(_protect_state)
 
 
 def _can_pack(weight: Any) -> bool:
@@ -104,3 +109,17 @@ def _refuse_loading(module: nn.Module, state: Any, prefix: str, metadata: Any, *
     replaces = metadata.get("assign_to_params_buffers")
     if not replaces and any(prefix + name in state for name in _frozen_names(module)):
         refuse("write")
+
+
+def _protect_state(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Makes every parameter read-only, so that a loop that writes to them all stops at the first.
+
+    A buffer is left, since ``load_state_dict(assign=True)`` would hand it on as it is.
+    Stored pickles name this function: it must keep its name and module.
+    """
+    names = (prefix + name for name, _ in module.named_parameters(remove_duplicate=False))
+    own = {name: state[name] for name in names if name in state}
+    if any(type(value) is StateValue for value in own.values()):
+        for name, value in own.items():
+            if type(value) is Tensor and value.layout is torch.strided and not value.is_quantized:
+                state[name] = StateValue(value)

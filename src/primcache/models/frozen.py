@@ -9,14 +9,15 @@ from torch import Tensor
 
 from primcache.core import library, settings
 from primcache.core.binding import Binding, Signature
-from primcache.core.dtypes import FLOAT32, INT8
+from primcache.core.dtypes import FLOAT32, FLOATS, INT8
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
 from primcache.core.steps import Matrix
+from primcache.models.read_only import ReadOnly, StateValue, refuse
 from primcache.ops.products import LINEAR
 from primcache.pytorch import compat, huge_pages
 from primcache.pytorch.packing import PackedWeight, Precision
-from primcache.pytorch.tensors import meta_of
+from primcache.pytorch.tensors import dtype_of, meta_of
 
 _FORMAT_VERSION = 2
 
@@ -24,12 +25,6 @@ _library = torch.library.Library("primcache", "FRAGMENT")
 
 HANDLE_OPERATORS: set[object] = set()
 """Those that take a frozen weight's handle, and not its values."""
-
-
-def refuse(action: str) -> NoReturn:
-    raise RuntimeError(
-        f"expected no {action}, since the weight is frozen: call primcache.restore(model) first"
-    )
 
 
 def refuse_gradient() -> NoReturn:
@@ -65,24 +60,33 @@ class Contents:
         columns, inner = self.packed.shape
         return WeightFormat.of_matrix(Matrix(INT8, columns, inner), torch.get_num_threads())
 
-    def stored(self) -> tuple[Any, ...]:
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the values that it was made from are lost."""
+        return self.packed.precision not in (None, dtype_of(self.packed.dtype).name)
+
+    def stored(self, requires_grad: bool) -> tuple[Any, ...]:
         """The arguments that make these contents again."""
         options = self.packed.precision, self.is_transposed
         if self.packed.precision != "int8":
-            return self.parameter(), *options
-        # Quantising the rounded values again would not give the same integers.
+            with torch.inference_mode(False):
+                return torch.nn.Parameter(self.values(), requires_grad), *options
         form = torch.zeros((), dtype=self.packed.dtype).expand(self.meta.shape).detach()
-        matrix = self.packed._buffer(self._int8_format())
-        return form.requires_grad_(self.required_grad), *options, matrix
+        return form.requires_grad_(requires_grad), *options, self._integers()
+
+    def _integers(self) -> Tensor | None:
+        """Quantising the rounded values again would not give the same ones."""
+        is_int8 = self.packed.precision == "int8"
+        return self.packed._buffer(self._int8_format()) if is_int8 else None
+
+    def converted(self, values: Tensor) -> Contents:
+        """`values` are its own, in another dtype or memory format."""
+        return Contents(values, self.packed.precision, self.is_transposed, self._integers())
 
     def values(self) -> Tensor:
         with torch.inference_mode(False):
             values = self.packed.unpack()
             return values.T.detach() if self.is_transposed else values
-
-    def parameter(self) -> torch.nn.Parameter:
-        with torch.inference_mode(False):
-            return torch.nn.Parameter(self.values(), self.required_grad)
 
 
 def first_format(packed: PackedWeight) -> WeightFormat:
@@ -107,25 +111,23 @@ def contents_of(tensor: object) -> Contents | None:
     return getattr(held, "_primcache_contents", None)
 
 
-class FrozenWeight(Tensor):
+class FrozenWeight(ReadOnly):
     """Read-only. Every operator on it gets its values, which are unpacked for that operator.
 
     `held` is a handle without memory that leads to the `Contents`. For a view of a frozen weight,
     which must refuse writes too, it has the view's values instead.
     """
 
-    held: Tensor
     is_handle: bool
-
-    __torch_function__ = compat.no_torch_function
+    trains = False
+    """What ``requires_grad`` will be once it is thawed. Freezing turns the flag itself off."""
+    emptied: Tensor | None = None
+    """What torch had of the parameter before, such as its hooks, without the values."""
 
     def __new__(cls, held: Tensor, strides: Any, is_handle: bool) -> FrozenWeight:
         weight: FrozenWeight = compat.wrapper_like(cls, held, strides)
         weight.held, weight.is_handle = held, is_handle
         return weight
-
-    def __init__(self, *_: object) -> None:
-        pass
 
     @classmethod
     def of(cls, contents: Contents) -> FrozenWeight:
@@ -136,31 +138,71 @@ class FrozenWeight(Tensor):
             handle: Any = one.expand(contents.meta.shape).detach()
             handle._primcache_contents = contents
             parameter: Any = torch.nn.Parameter(cls(handle, contents.meta.strides, True), False)
+        parameter.trains = contents.required_grad
         return parameter  # type: ignore[no-any-return]
 
+    @classmethod
+    def take_over(cls, parameter: Any, contents: Contents) -> None:
+        """Makes this very object a frozen weight, since an optimiser or the user may hold it."""
+        other: Any = cls.of(contents)
+        vars(parameter).update(vars(other))
+        vars(other).clear()
+        compat.exchange(parameter, other)
+        if not other.is_inference():
+            with torch.inference_mode(False):
+                other.grad, other.data = None, other.new_empty(0)
+            parameter.emptied = other
+
+    def thaw(self, values: Tensor) -> None:
+        """Makes this very object an ordinary parameter again."""
+        trains = self.trains and (values.is_floating_point() or values.is_complex())
+        plain = self.emptied
+        with torch.inference_mode(False):
+            values = values.clone() if values.is_inference() else values.detach()
+            if plain is not None and values.is_cpu and values.is_floating_point():
+                plain.requires_grad_(trains).data = values
+            else:
+                plain = torch.nn.Parameter(values, trains)
+        compat.exchange(self, plain)
+        for name in ("held", "is_handle", "trains", "emptied", compat.PARAMETER_FLAG):
+            vars(self).pop(name, None)
+
+    def _has_values(self, other: Tensor) -> bool:
+        if other.shape != self.shape or other.layout != torch.strided or other.is_meta:
+            return False
+        own = self.thawed().to(other)
+        return bool(((own == other) | (own.isnan() & other.isnan())).all())
+
+    @torch.no_grad()
+    def convert(self, values: Tensor) -> None:
+        """Takes what a cast or a move has made of it. It stays frozen if kernels can use that."""
+        contents = contents_of(self)
+        assert contents is not None
+        if contents_of(values) is contents:
+            return
+        values = values.thawed() if isinstance(values, ReadOnly) else values
+        if not (values.is_cpu and dtype_of(values.dtype) in FLOATS and self._has_values(values)):
+            self.thaw(values)
+        elif meta_of(values) != contents.meta:
+            other = self.of(contents.converted(values)).requires_grad_(self.requires_grad)
+            compat.exchange(self, other)
+            self.held = other.held
+
     def thawed(self) -> Tensor:
-        """The values, in a tensor that must not reach a caller who might write to it."""
         if not self.is_handle:
             return self.held
         return torch.ops.primcache.thaw(self.held, self.stride())  # type: ignore[no-any-return]
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if any(type(each) is cls for each in compat.written_by(function, args, kwargs)):
-            refuse("write")
+    def operand_for(self, function: object) -> Tensor:
+        return self.held if function in HANDLE_OPERATORS else self.thawed()
+
+    def view_of(self, function: object, args: Any, kwargs: Any) -> Any:
         if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0].held, args[0].stride(), args[0].is_handle)
-        takes_handles = function in HANDLE_OPERATORS
-        args, kwargs = compat.map_only(
-            cls, lambda each: each.held if takes_handles else each.thawed(), (args, kwargs)
-        )
-        result = function(*args, **kwargs)
-        if function.is_view:
-            return compat.map_only(Tensor, lambda view: cls(view, view.stride(), False), result)
-        return result
+            return FrozenWeight(self.held, self.stride(), self.is_handle)
+        return super().view_of(function, args, kwargs)
+
+    def wrap(self, view: Tensor) -> FrozenWeight:
+        return FrozenWeight(view, view.stride(), False)
 
     def __tensor_flatten__(self) -> tuple[list[str], bool]:
         return ["held"], self.is_handle
@@ -169,36 +211,55 @@ class FrozenWeight(Tensor):
     def __tensor_unflatten__(parts: Any, is_handle: bool, _: object, strides: Any) -> FrozenWeight:
         return FrozenWeight(parts["held"], strides, is_handle)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name == "data":
-            refuse("write")
-        if name == "requires_grad" and value:
-            refuse("gradient")
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        """With memory, since ``other.data = weight.data`` takes that and asks no one."""
+        contents = None if torch.compiler.is_compiling() else contents_of(self)
+        return StateValue(contents.values()) if contents else self.detach()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # ``weight.data = weight.data.to(dtype)`` is how libraries cast one parameter.
+        if name == "data" and self.is_handle and self._has_values(value):
+            self.convert(value)
+            return
         super().__setattr__(name, value)
+        if name == "requires_grad":
+            self.trains = value
 
-    def requires_grad_(self, mode: bool = True) -> FrozenWeight:
-        return refuse("gradient") if mode else self
+    def become_a_parameter(self) -> None:
+        if self.is_handle:
+            vars(self)[compat.PARAMETER_FLAG] = True
+        else:
+            super().become_a_parameter()
 
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.thawed().numpy()
-        array.flags.writeable = False
-        return array
+    def requires_grad_(self, requires_grad: bool = True) -> FrozenWeight:
+        """Only a call that needs the gradient is refused: peft sets this to switch adapters."""
+        self.requires_grad = requires_grad
+        return self
 
-    def tolist(self) -> Any:
-        return self.thawed().tolist()
+    def share_memory_(self) -> FrozenWeight:
+        """Values that never change are the same in every process, so there is nothing to do."""
+        return self
+
+    def is_shared(self) -> bool:
+        return True
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"FrozenWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         contents = contents_of(self)
-        return self.of(contents) if contents else self.held.clone()
+        if contents is None:
+            return super().__deepcopy__(memo)
+        twin = self.of(contents).requires_grad_(self.requires_grad)
+        twin.trains = self.trains
+        return twin
 
     def __reduce_ex__(self, protocol: object) -> Any:
         contents = contents_of(self)
         if contents is None:
-            return self.held.clone().__reduce_ex__(protocol)
-        return _unpickle, (_FORMAT_VERSION, *contents.stored())
+            return super().__reduce_ex__(protocol)
+        return _unpickle, (_FORMAT_VERSION, *contents.stored(self.trains))
 
 
 def _unpickle(version: int, values: Tensor, *options: Any) -> Tensor:

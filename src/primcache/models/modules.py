@@ -7,7 +7,7 @@ same name whose ``forward`` calls primcache. So it is with a module that has a r
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,8 +20,9 @@ from primcache.models import hugging_face, padding
 from primcache.models.frozen import FrozenWeight, contents_of, refuse_gradient
 from primcache.models.layers import CHECKS, FORWARDS, RECOGNISERS, STORAGES
 from primcache.models.layers.layer import defined_as
+from primcache.models.read_only import StateValue
 from primcache.models.registry import Derivation
-from primcache.pytorch.compat import count_dispatch_modes, is_jit_tracing
+from primcache.pytorch.compat import count_dispatch_modes, hiding_parameters, is_jit_tracing
 from primcache.pytorch.fallback import needs_gradient
 from primcache.pytorch.packing import Precision
 
@@ -47,8 +48,20 @@ class Optimized:
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Whoever saves a state dictionary needs memory behind its tensors."""
         super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[misc]
-        if not keep_vars and (contents := contents_of(state.get(f"{prefix}weight"))):
-            state[f"{prefix}weight"] = contents.values()
+        own = self.named_parameters(recurse=False)  # type: ignore[attr-defined]
+        for key in () if keep_vars else (prefix + name for name, _ in own):
+            if contents := contents_of(state.get(key)):
+                state[key] = StateValue(contents.values())
+
+    def _apply(self: Any, fn: Callable[[Tensor], Tensor], *rest: Any, **named: Any) -> Any:
+        """Casts and moves come through here. A refusal would leave the model half converted."""
+        own = self.named_parameters(recurse=False, remove_duplicate=False)
+        frozen = {name: weight for name, weight in own if contents_of(weight)}
+        for weight in set(frozen.values()):
+            with torch.no_grad():
+                weight.convert(fn(weight))
+        with hiding_parameters(self, list(frozen)):
+            return super()._apply(fn, *rest, **named)  # type: ignore[misc]
 
 
 def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import TypedDict, TypeVar
+from typing import NoReturn, TypedDict, TypeVar
 
 from torch import nn
 
@@ -45,6 +45,9 @@ def optimize(
     ``"bfloat16"``, or in ``"int8"``, which convolutions don't take up. `freeze` packs at once, and
     releases the plain weights: the model then takes no write or gradient until `restore`.
 
+    The latest call's options hold for every module. `ValueError` is raised, with nothing changed,
+    if they need values that freezing has rounded away.
+
     With `skip_padding`, a call without gradients computes only the positions that its
     ``attention_mask`` keeps. The model is tried on a small batch first, and `ValueError` is raised
     if it mixes positions other than through masked attention.
@@ -65,24 +68,48 @@ def optimize(
             )
         left.update(inner for module in matches for inner in module.modules())
     taken = {module for _, module, parent in found if _can_take(module, parent)} - left
-    frozen = {module for module in taken if contents_of(getattr(module, "weight", None))}
-    for module in frozen:
-        if precision not in (None, has := module._primcache_precision):
-            raise ValueError(
-                f"expected precision={has!r}, at which the model is frozen, got {precision!r}: "
-                "call primcache.restore(model) first"
-            )
+    frozen = {
+        module: (name, contents)
+        for name, module, _ in found
+        for contents in map(contents_of, module.parameters(recurse=False))
+        if contents
+    }
+    changed = {
+        module
+        for module in frozen
+        if module in left or getattr(module, "_primcache_precision", precision) != precision
+    }
+    for module, (name, contents) in frozen.items():
+        if module in changed and contents.is_rounded:
+            _refuse_to_unround(name, contents.packed.precision, precision, module in left)
     roles = padding_survey.roles_in(model, left) if skip_padding else {}
-    for module in taken - frozen:
-        if getattr(module, "_primcache_precision", precision) != precision:
-            registry.forget(module.parameters(recurse=False))
-        modules.take(module, precision)
+    freezing.thaw(changed if freeze else frozen)
     for _, module, _ in found:
+        had = getattr(module, "_primcache_precision", precision)
+        if isinstance(module, Optimized) and (module in left or had != precision):
+            registry.forget(module.parameters(recurse=False))
+        if module in taken:
+            is_frozen = module in frozen and contents_of(module.weight) is not None
+            modules.take(module, precision, is_frozen)
+        elif module in left and isinstance(module, Optimized):
+            modules.release(module)
         modules.give_role(module, roles.get(module))
     if freeze:
         freezing.freeze(model, taken)
+    freezing.guard(model)
     warn_if_nothing_is_taken(model)
     return model
+
+
+def _refuse_to_unround(
+    name: str, has: str | None, asked: str | None, is_excluded: bool
+) -> NoReturn:
+    got = "it in exclude" if is_excluded else repr(asked)
+    raise ValueError(
+        f"expected precision={has!r} for {name or 'the model'!r}, which freezing has rounded, "
+        f"got {got}: load the weights again, or call primcache.restore(model) to go on from the "
+        "rounded values"
+    )
 
 
 def options_of(model: nn.Module) -> Options | None:
@@ -118,7 +145,8 @@ def _can_take(module: nn.Module, parent: nn.Module | None) -> bool:
 def restore(model: Model) -> Model:
     """Undoes `optimize`, and frees the packed weights. Frozen ones become parameters again."""
     found = list(walk(model))
-    freezing.thaw(model)
+    freezing.thaw(model.modules())
+    freezing.guard(model)
     for _, module, _ in found:
         if isinstance(module, Optimized):
             modules.release(module)

@@ -132,8 +132,8 @@ def _is_lent(aliases: Sequence[Tensor], wanted: Tensor, in_containers: set[int])
     if gc.get_freeze_count() and compat.holders(aliases[0]) > len(aliases):
         return True  # the collector no longer lists what it has frozen
     views = Counter(id(compat.base_of(each)) for each in aliases)
-    if aliases[0] is wanted and compat.references(wanted) and compat.is_inside_an_operator():
-        views[id(wanted)] += 1
+    if aliases[0] is wanted and compat.references(wanted):
+        views[id(wanted)] += compat.count_running_operators()
     return any(
         (compat.references(each) > views[id(each)] and not _is_in_a_graph(each))
         # The collector does not see into arrays, so an array's tensor seems to have no holder.

@@ -96,12 +96,12 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def is_inside_an_operator() -> bool:
-    """Whether one of our registered operators is running. The dispatcher holds its arguments."""
+def count_running_operators() -> int:
+    """How many calls of our registered operators this thread is in. Each holds its arguments."""
     calls = (type(torch.ops.aten.alias).__call__, type(torch.ops.aten.alias.default).__call__)
     codes = [call.__code__ for call in calls]
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code in codes)
-    return any(str(frame.f_locals["self"]).startswith("primcache.") for frame in frames)
+    return sum(str(frame.f_locals["self"]).startswith("primcache.") for frame in frames)
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -123,7 +123,7 @@ def holders(tensor: Tensor) -> int:
 
 def references(tensor: Tensor) -> int:
     """How often C++ refers to this very tensor: from views, autograd, a running call or DLPack."""
-    return int(tensor._use_count()) - 1
+    return int(tensor._use_count()) - 1  # type: ignore[attr-defined]
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -213,21 +213,56 @@ def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn
     return converted
 
 
-def load_hook_ids(module: nn.Module, hook: object) -> list[int]:
-    hooks: Any = module._load_state_dict_pre_hooks
-    return [key for key, each in hooks.items() if getattr(each, "hook", None) is hook]
-
-
-def remove_load_hook(module: nn.Module, hook: object) -> None:
+def remove_hook(module: nn.Module, hook: object) -> None:
     """A hook's handle would not follow the module through a copy or a pickle."""
-    for key in load_hook_ids(module, hook):
-        del module._load_state_dict_pre_hooks[key]
+    for hooks in (module._load_state_dict_pre_hooks, module._state_dict_hooks):
+        for key in [key for key, each in hooks.items() if getattr(each, "hook", each) is hook]:
+            del hooks[key]
+
+
+@contextmanager
+def hiding_parameters(module: nn.Module, names: Sequence[str]) -> Iterator[None]:
+    """They are None for a while, and keep their places."""
+    hidden = {name: module._parameters[name] for name in names}
+    try:
+        module._parameters.update(dict.fromkeys(hidden))
+        yield
+    finally:
+        module._parameters.update(hidden)
+
+
+PARAMETER_FLAG = "_is_param"
+"""What ``nn.Parameter`` sets on an instance of a tensor subclass, which keeps its class."""
+
+
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Swaps two tensors' classes and all that torch has of them, but not their attributes.
+
+    ``torch.utils.swap_tensors`` refuses a tensor that Dynamo or a graph has seen.
+    """
+    _C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def as_inference_tensors(is_inference: bool) -> AbstractContextManager[Any]:
+    """New tensors are inference tensors, or are not. Nothing changes if that is so already."""
+    is_so = torch.is_inference_mode_enabled() == is_inference
+    return nullcontext() if is_so else torch.inference_mode(is_inference)
 
 
 def wrapper_like(cls: type, tensor: Tensor, strides: Sequence[int]) -> Any:
     """An instance of a tensor subclass that has metadata, and no memory."""
     make: Any = Tensor._make_wrapper_subclass
-    return make(cls, tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    # A storage that claimed to have bytes would crash whatever copied or shared it.
+    return make(
+        cls, tensor.shape, strides, dtype=tensor.dtype, device=tensor.device, storage_size=0
+    )
+
+
+def subclass_over(cls: type, tensor: Tensor) -> Any:
+    """An instance of a tensor subclass on this tensor's memory."""
+    make: Any = Tensor._make_subclass
+    return make(cls, tensor)
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -51,7 +51,7 @@ def _bytes_at(address: int) -> bytes:
 
 def _offset_of(word: int | None, data: bytes) -> int:
     """The first: padding further on may hold anything."""
-    words: list[int | None] = [*memoryview(data).cast("N")]
+    words: list[int | None] = [*memoryview(data).cast("P")]
     return words.index(word) * _WORD
 
 
@@ -84,7 +84,7 @@ def _locate_fields() -> _Deleters:
 _WRITES: tuple[Callable[[Tensor], object], ...] = (
     lambda tensor: tensor.data.add_(1),
     lambda tensor: torch.neg(_sample(), out=tensor[:]),
-    lambda tensor: tensor.untyped_storage().fill_(0),
+    lambda tensor: tensor.untyped_storage().fill_(0),  # type: ignore[attr-defined]
     lambda tensor: tensor.__dlpack__(),
     Tensor.data_ptr,
 )

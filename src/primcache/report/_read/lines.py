@@ -115,12 +115,13 @@ def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
         if len(text) - end > MAX_LINE_LENGTH:
             end = max(end, text.rfind("\r") + 1)
         text, unfinished = text[:end], text[end : end + MAX_LINE_LENGTH + 1]
-        lines = _without_colour(text).replace("\r\n", "\n").split("\n")
-        for offset, line in enumerate(lines, number):
-            if "\r" in line:
-                yield from _parts(offset, line)
-            elif line:
-                yield offset, line
+        has_returns = "\r" in text
+        lines = _without_colour(text.replace("\r\n", "\n") if has_returns else text).split("\n")
+        if has_returns:
+            for offset, line in enumerate(lines, number):
+                yield from _parts(offset, line) if "\r" in line else [(offset, line)]
+        else:
+            yield from enumerate(lines, number)
         number += len(lines) - 1
     yield from _parts(number, _without_colour(unfinished))
 

@@ -151,20 +151,22 @@ class Log:
             if marker := MARKER.search(line, 0, MAX_LINE_LENGTH):
                 self._reject(name, number, line[marker.start() :], width)
             return
-        marker = MARKER.search(line) if _SUFFIX in line else None
-        if marker is None:
-            return
         writer = ""
-        if start := marker.start():
-            writer, line = unwrap(line, start)
+        marker = MARKER.match(line)
+        if marker is None:
+            marker = MARKER.search(line) if _SUFFIX in line else None
+            if marker is None:
+                return
+            writer, line = unwrap(line, marker.start())
         if writer != self._writer:
             self._switch_to(writer)
         kind, source = marker[0], self._source
-        start = len(kind)
+        text = line[len(kind) :]
         while True:
             # A process that died in mid-line leaves the next writer's line glued to its own.
-            following = MARKER.search(line, start) if line.find(_SUFFIX, start) >= 0 else None
-            text = line[start : following.start()] if following else line[start:]
+            following = MARKER.search(text) if _SUFFIX in text else None
+            if following:
+                text = text[: following.start()]
             if "\n" in text:
                 text = text[: text.index("\n")]
             try:
@@ -182,7 +184,7 @@ class Log:
                     source.sample.append(text)
             if following is None:
                 return
-            kind, start = following[0], following.end()
+            kind, text = following[0], following.string[following.end() :]
 
     def _switch_to(self, writer: str) -> None:
         self._writer = writer

@@ -14,6 +14,8 @@ from primcache.report._tally import Cache, Cost, Key, Stream
 
 _OUTCOMES: dict[str, str] = {name: outcome for outcome, name in LINE_EVENTS.items()}
 _OTHER_EVENTS = ("exec", "evict", "pack", "repair")
+_FIELDS = 1 + len(LINE_FIELDS)
+"""After the marker, with the format's version."""
 _Name = TypeVar("_Name")
 _HEADER = re.compile(r"primcache v([^,]*),oneDNN v?([^,]*),.*\blevel:(\d+),pid:(\d+)")
 
@@ -83,15 +85,15 @@ class PlanLog:
             self._add_header(text)
             return
         fields = text.split(",")
-        if len(fields) <= len(LINE_FIELDS) or fields[0] != "v1":
+        if len(fields) < _FIELDS or fields[0] != "v1":
             raise UnreadableLineError
         event, op, reason, impl, operands, attributes, _, digest, detail, site, pid, time = fields[
-            1 : len(LINE_FIELDS) + 1
+            1:_FIELDS
         ]
         outcome = _OUTCOMES.get(event)
         if not pid.isdigit() or (outcome is None and event not in _OTHER_EVENTS):
             raise UnreadableLineError
-        if len(fields) > len(LINE_FIELDS) + 1 and is_decimal_comma(time, fields[-1]):
+        if len(fields) > _FIELDS and is_decimal_comma(time, fields[-1]):
             time = f"{time}.{fields[-1]}"
         ms = milliseconds(time)
         if ms is None:

@@ -10,13 +10,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from primcache.core.dtypes import FLOATS, LARGEST, DType
 from primcache.core.errors import Unsupported
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Number, Operand
+from primcache.pytorch.arrays import plain
 from primcache.pytorch.tensors import dtype_of, empty
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -75,8 +75,7 @@ def scalar(name: str, value: Any) -> Any:
     """A number as an attribute. Whatever else equals a number would pass for it in a cache key."""
     if type(value) is float or type(value) is int:
         return value
-    if isinstance(value, np.generic):
-        value = value.item()
+    value = plain(value)
     if isinstance(value, complex):
         return torch.tensor(value, dtype=torch.complex128, device="cpu")
     if not isinstance(value, (int, float, torch.Tensor, torch.SymInt, torch.SymFloat)):

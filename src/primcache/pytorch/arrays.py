@@ -31,6 +31,21 @@ Kind = TypeVar("Kind", Tensor, NDArray[Any], Array)
 """The kind of an operator's first operand, and so of its result."""
 
 
+def plain(value: Any) -> Any:
+    """A NumPy scalar as Python's, and a NumPy dtype as torch's. Any other value stays as it is."""
+    if type(value) is tuple:
+        return tuple(map(plain, value))
+    if isinstance(value, np.generic):
+        # A long double is its own item.
+        return float(value) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        dtype = getattr(torch, np.dtype(value).name, None)
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"expected a dtype that torch has, got NumPy's {np.dtype(value).name}")
+        return dtype
+    return value
+
+
 def is_foreign(value: object) -> bool:
     return not isinstance(value, Tensor | np.generic) and hasattr(type(value), "__dlpack__")
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.profiler import record_function
@@ -25,7 +24,7 @@ from primcache.observe import listeners
 from primcache.pytorch import arrays, autograd, compat, destination, staging
 from primcache.pytorch import control as control  # applies the settings, and prepares for forks
 from primcache.pytorch.fallback import fall_back
-from primcache.pytorch.packing import PackedWeight, operand_of
+from primcache.pytorch.packing import PackedWeight, operand_of, values_of
 from primcache.pytorch.repair import repair
 from primcache.pytorch.tensors import form_of, meta_of, torch_dtype
 from primcache.pytorch.tracing import trace
@@ -67,7 +66,7 @@ def _learn(
     keeps_to_onednn: bool,
 ) -> Known:
     """The route of a new signature. Addresses are judged later, on every call."""
-    described = tuple(map(operand_of, operands))
+    described, attributes = tuple(map(operand_of, operands)), arrays.plain(attributes)
     binding = Binding(Signature(op, described, attributes, threads, keeps_to_onednn))
     if out is None or binding.refusal:
         return make_known(binding)
@@ -104,6 +103,7 @@ def _watched(
     op: Operator, operands: Values, attributes: Values, out: Tensor | None, inplace: bool
 ) -> Tensor:
     """A call that a tracer, a mode or the profiler must see."""
+    operands, attributes = arrays.plain((operands, attributes))
     arguments = op, operands, attributes, out, inplace
     if torch.compiler.is_exporting():
         return trace(*arguments)
@@ -127,12 +127,11 @@ def _unusual(
     op: Operator, operands: Values, attributes: Values, out: Tensor | None, inplace: bool
 ) -> Tensor:
     """A call whose pointers don't mean what they seem to, or with an operand of another kind."""
+    given, (operands, attributes) = operands, arrays.plain((operands, attributes))
     if arrays.has_foreign((*operands, out)):
         return _on_tensors(front.call_unwatched, op, operands, attributes, out, inplace)
-    if any(isinstance(operand, np.integer | np.floating) for operand in operands):
-        numbers = tuple(each.item() if isinstance(each, np.generic) else each for each in operands)
-        if not any(isinstance(value, np.generic) for value in numbers):
-            return front.call_unwatched(op, numbers, attributes, out, inplace)  # type: ignore[no-any-return]
+    if list(map(type, given)) != list(map(type, operands)):
+        return front.call_unwatched(op, operands, attributes, out, inplace)  # type: ignore[no-any-return]
     tensors = _tensors(operands, out)
     obstacle = _obstacle(tensors)
     if obstacle[0] == "unimplemented":
@@ -154,6 +153,11 @@ def _on_tensors(
     inplace: bool,
 ) -> Tensor:
     def function(tensors: Values, written: Tensor | None) -> Tensor:
+        if written is not None and written is not out and not written.numel():
+            # torch would resize an empty destination, and an array can't follow.
+            with torch.no_grad():
+                result = op.reference(*map(values_of, tensors), *attributes)
+            destination.check_form(op, written, result.shape, result.dtype, inplace=True)
         return run(op, tensors, attributes, written, inplace)
 
     return arrays.call_on_tensors(op.name, function, operands, out)  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from primcache.core.operator import Operator
 from primcache.pytorch import compat, destination
+from primcache.pytorch.arrays import plain
 from primcache.pytorch.fallback import refuse_out_with_gradient, spared
 from primcache.pytorch.packing import PackedWeight
 
@@ -27,7 +28,7 @@ def trace(
     snapshots = [each._read() if isinstance(each, PackedWeight) else each for each in operands]
     values = spared(snapshots, inplace)
     with autocast_for(op, out):
-        result: Tensor = _registered_form(op, values, attributes)
+        result: Tensor = _registered_form(op, values, plain(attributes))
     if out is None:
         return result
     destination.check_form(op, out, result.shape, result.dtype, inplace)

@@ -1,11 +1,16 @@
+import inspect
 import json
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from click.testing import CliRunner
 from support.processes import run_python
 
+import primcache
+from primcache.accuracy import _hub
 from primcache.cli import main
 
 MODULE = """
@@ -135,6 +140,9 @@ def test_a_crash_is_a_status_with_its_traceback():
         ("my_models:make --candidate inductor", "optimize, compile or MODULE:FUNCTION"),
         ("my_models:make --tolerances my_models:make", "a list of Tolerance"),
         ("my_models:make --dtype int8", "bfloat16"),
+        ("my_models:make --exclude typo", "got 'typo'"),
+        ("my_models:make --texts my_models.py", "of the form hf:NAME"),
+        ("hf:. --texts absent.txt", "absent.txt"),
         ("hf:.", "could not load ."),
     ],
 )
@@ -179,3 +187,83 @@ def test_help_imports_no_torch():
         assert "torch" not in sys.modules
     """)
     assert "hf:NAME" in finished.stdout
+
+
+def test_each_option_of_optimize_has_a_flag():
+    options = set(inspect.signature(primcache.optimize).parameters) - {"model"}
+    assert options <= {parameter.name for parameter in main.commands["check"].params}
+
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz模"]
+TEXTS = [" ".join(WORDS[5 + at : 7 + at + at % 9]) for at in range(25)] + ["a " * 99]
+
+
+def save(architecture, with_tokenizer=True):
+    torch.manual_seed(0)
+    cls = getattr(transformers, architecture)
+    cls(cls.config_class(**TEXT, max_position_embeddings=16)).save_pretrained("saved")
+    if with_tokenizer:
+        vocabulary = {word: number for number, word in enumerate(WORDS)}
+        transformers.BertTokenizer(vocab=vocabulary).save_pretrained("saved")
+    Path("mine.txt").write_text("\n".join(TEXTS), "utf-8")
+
+
+def test_an_encoder_is_judged_on_the_users_texts_with_every_option(monkeypatch):
+    save("BertModel")
+    options = (
+        "--precision=int8",
+        "--freeze",
+        "--skip-padding",
+        "--exclude=pooler",
+        "--texts=mine.txt",
+    )
+    whole = check_as_json("hf:saved", *options)
+    assert whole["status"] == "pass"
+    assert whole["options"] == {
+        "precision": "int8",
+        "freeze": True,
+        "skip_padding": True,
+        "exclude": ["pooler"],
+    }
+    figures = whole["embeddings"]["figures"]
+    assert (figures["texts"], figures["neighbours"]) == (len(TEXTS), 10)
+    assert 0.99 < figures["cosine"] < 1 - 1e-12
+
+    monkeypatch.setattr(_hub, "_POSITIONS", 150)
+    Path("mine.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-16"))
+    in_batches = check_as_json("hf:saved", *options)
+    assert in_batches["onednn_calls"] > whole["onednn_calls"]
+    assert in_batches["embeddings"]["figures"] == pytest.approx(figures)
+
+
+def test_logits_are_judged_over_the_rows_of_all_batches():
+    save("BertForMaskedLM")
+    result = check_as_json("hf:saved", "--precision=int8", "--skip-padding", "--texts=mine.txt")
+    (logits,) = result["comparisons"]
+    assert logits["figures"]["rows"] == sum(min(14, len(it.split()) + 2) for it in TEXTS)
+    assert result["embeddings"] is None
+
+
+def test_a_fault_in_a_later_batch_fails(monkeypatch):
+    save("BertModel")
+    monkeypatch.setattr(_hub, "_POSITIONS", 200)
+    Path("my_models.py").write_text(
+        "def wrong_when_short(model):\n"
+        "    factor = lambda output: 1 if output.shape[1] == 14 else 2\n"
+        "    model.embeddings.register_forward_hook(lambda _, __, it: it * factor(it))\n"
+        "    return model\n"
+    )
+    result = check_as_json("hf:saved", "--texts=mine.txt", "--candidate=my_models:wrong_when_short")
+    assert (result["status"], result["first_module"]) == ("fail_accuracy", "embeddings")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"\n \n", "got none"), (b"caf\xe9 au lait", "as UTF-8"), (b"a b", "a tokenizer")],
+)
+def test_texts_that_cannot_be_used_exit_with_2(content, message):
+    save("BertModel", with_tokenizer=False)
+    Path("mine.txt").write_bytes(content)
+    finished = check("hf:saved", "--texts", "mine.txt")
+    assert finished.exit_code == 2
+    assert message in finished.stderr

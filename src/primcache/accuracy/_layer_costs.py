@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,9 @@ _MOST_NAMED = 5
 
 
 def costliest_layers(
-    subject: Subject, conditions: Conditions, precision: Precision
+    subject: Subject, conditions: Conditions, precision: Precision, spared: Container[str]
 ) -> tuple[LayerCost, ...]:
-    """Takes one forward pass for each module that has a matrix or a filter."""
+    """Takes one forward pass for each module that has a matrix or a filter, but for `spared`."""
     model = restore(subject.copy().model)
 
     def outputs() -> Mapping[str, Tensor]:
@@ -30,7 +30,11 @@ def costliest_layers(
 
     plain, errors = outputs(), {}
     for name, module, parent in modules.walk(model):
-        if modules.storage_of(module) and not modules.obstacle(module, parent):
+        if (
+            name not in spared
+            and modules.storage_of(module)
+            and not modules.obstacle(module, parent)
+        ):
             modules.take(module, precision)
             errors[name] = _error(outputs(), plain)
             restore(module)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from primcache.accuracy._result import Comparison
-from primcache.accuracy._tolerance import Limits
+from primcache.accuracy._tolerance import Limits, limits_of
 
 _TIE = 0.1
 """Choices whose logits in eager are this close count as the same."""
@@ -34,12 +35,31 @@ def _agreement(actual: Tensor, eager: Tensor) -> float:
 
 def judge(by_similarity: Comparison, actual: Tensor, eager: Tensor, limits: Limits) -> Comparison:
     """Puts the measures for logits in the place of those for any tensor."""
-    kl, top1 = divergence(actual, eager), _agreement(actual, eager)
+    rows = eager.numel() // eager.shape[-1]
+    return _verdict(
+        by_similarity, divergence(actual, eager), _agreement(actual, eager), rows, limits
+    )
+
+
+def over_all_rows(batches: Sequence[Comparison]) -> Comparison:
+    """The verdict on several batches' logits. In a small batch, one changed choice says little."""
+    rows = sum(each.figures["rows"] for each in batches)
+    kl, top1 = (
+        sum(each.figures[name] * each.figures["rows"] for each in batches) / rows
+        for name in ("kl_divergence", "top1_agreement")
+    )
+    worst = min(batches, key=lambda each: each.figures["cosine"])
+    return _verdict(worst, kl, top1, rows, limits_of(worst.tolerance))
+
+
+def _verdict(
+    by_similarity: Comparison, kl: float, top1: float, rows: float, limits: Limits
+) -> Comparison:
     rule, message = None, ""
     if not kl <= limits.kl:
         rule, message = "kl", f"expected a KL divergence of at most {limits.kl:g}, got {kl:.3g}"
     elif top1 < limits.top1:
         rule = "top1"
         message = f"expected eager's first choice in {limits.top1:.0%} of rows, got {top1:.1%}"
-    figures = {**by_similarity.figures, "kl_divergence": kl, "top1_agreement": top1}
+    figures = {**by_similarity.figures, "kl_divergence": kl, "top1_agreement": top1, "rows": rows}
     return replace(by_similarity, rule=rule, message=message, figures=figures)

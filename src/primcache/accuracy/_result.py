@@ -63,10 +63,18 @@ class Result:
     """The lower precision that was judged, if any."""
     costliest_layers: tuple[LayerCost, ...] = ()
     """Those that lose the most at that precision, worst first."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Those of `optimize` that the model was judged with, where they are not the default."""
+    embeddings: Comparison | None = None
+    """The verdict on an encoder's pooled embeddings."""
 
     @property
     def failures(self) -> list[Comparison]:
-        return [comparison for comparison in self.comparisons if comparison.rule]
+        return [each for each in (*self.comparisons, self.embeddings) if each and each.rule]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored result may lack the later fields, which then take their defaults."""
+        vars(self).update(vars(Result(state["status"])) | state)
 
     def __bool__(self) -> bool:
         return self.status == "pass"
@@ -91,6 +99,8 @@ class Result:
             "notes": list(self.notes),
             "precision": self.precision,
             "costliest_layers": [asdict(each) for each in self.costliest_layers],
+            "options": {k: list(v) if isinstance(v, tuple) else v for k, v in self.options.items()},
+            "embeddings": self.embeddings and _plain_comparison(self.embeddings),
         }
 
 

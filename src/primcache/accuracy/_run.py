@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from primcache.accuracy._copies import Subject
+from primcache.accuracy._embeddings import pooled
+from primcache.accuracy._padding import Padding
 from primcache.accuracy._randomness import seeded
 from primcache.accuracy._values import frozen, identical, snapshot, tensors
 from primcache.observe.counters import Stats
@@ -28,6 +30,9 @@ class Conditions:
     autocast: torch.dtype | None
     traced: bool = False
     """Whether to keep the output of every submodule."""
+    padding: Padding | None = None
+    skips_padding: bool = False
+    """Whether padded positions have no defined value, and so are left out of every output."""
 
 
 @dataclass
@@ -41,6 +46,8 @@ class Run:
     stats: Stats
     generator_state: Tensor
     trace: Trace = field(default_factory=list)
+    embeddings: Tensor | None = None
+    """One for each text, if the model is an encoder."""
 
     @property
     def values(self) -> dict[str, Tensor]:
@@ -98,7 +105,12 @@ def run(
                 results |= snapshot(tensor.grad, f"{name}.grad")
     after = state()
     written = {n for n in after if n not in before or not identical(before[n], after[n])}
-    return Run(results, after, written, spent, generator_state, trace)
+    padding = conditions.padding
+    embeddings = None if conditions.training else pooled(results, padding)
+    if padding and conditions.skips_padding:
+        results = {name: padding.left_out_of(name, it) for name, it in results.items()}
+        trace = [(name, [padding.left_out_of(name, it) for it in its]) for name, its in trace]
+    return Run(results, after, written, spent, generator_state, trace, embeddings)
 
 
 def _holder(model: nn.Module, function: object) -> nn.Module:

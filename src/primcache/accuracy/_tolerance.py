@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from primcache.pytorch.arrays import plain
+
 PRECISIONS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 """The dtypes that can be judged, coarsest first."""
 
@@ -19,6 +21,7 @@ _RANGES = {
     "norm": math.inf,
     "kl": math.inf,
     "top1": 1,
+    "neighbours": 1,
 }
 
 
@@ -30,13 +33,15 @@ class Limits:
     norm: float = 0.05
     kl: float = 0.05
     top1: float = 0.9
+    neighbours: float = 0.9
 
     def is_stricter_than(self, other: Limits) -> bool:
         """Whether any one limit is."""
         ceilings = zip(
             (self.multiple, self.norm, self.kl), (other.multiple, other.norm, other.kl), strict=True
         )
-        has_higher_floor = self.cosine > other.cosine or self.top1 > other.top1
+        floors = ("cosine", "top1", "neighbours")
+        has_higher_floor = any(getattr(self, name) > getattr(other, name) for name in floors)
         return has_higher_floor or any(mine < theirs for mine, theirs in ceilings)
 
 
@@ -63,8 +68,12 @@ class Tolerance:
     """The greatest mean KL divergence of logits, at a lower precision."""
     top1: float | None = None
     """The least share of rows of logits with eager's first choice, at a lower precision."""
+    neighbours: float | None = None
+    """The least share of the texts' nearest neighbours that ``embeddings`` keep."""
 
     def __post_init__(self) -> None:
+        for field in ("dtype", *_RANGES):
+            object.__setattr__(self, field, plain(getattr(self, field)))
         for field in ("name", "reason"):
             text = getattr(self, field)
             if not isinstance(text, str) or not text.strip():

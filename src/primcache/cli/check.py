@@ -7,12 +7,15 @@ import functools
 import json
 import os
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import click
+
+from primcache.observe.text import printable
 
 _HUB_PREFIX = "hf:"
 
@@ -42,6 +45,14 @@ _HUB_PREFIX = "hf:"
     type=click.Choice(["bfloat16", "int8"]),
     help="Ask the candidate for this precision, and name the layers that lose the most.",
 )
+@click.option("--freeze", is_flag=True, help="As optimize(freeze=True).")
+@click.option("--skip-padding", is_flag=True, help="As optimize(skip_padding=True).")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave these modules alone.")
+@click.option(
+    "--texts",
+    type=click.File("rb"),
+    help="Judge an hf: model on this file's texts, one on each line; - is standard input.",
+)
 @click.option("--tolerances", metavar="MODULE:NAME", help="A list of accuracy.Tolerance.")
 @click.option(
     "--format",
@@ -57,40 +68,54 @@ def check(
     training: bool,
     dtype: str | None,
     autocast: str | None,
-    precision: Any,
+    texts: IO[bytes] | None,
     tolerances: str | None,
     format_name: str,
+    **flags: Any,
 ) -> None:
     """Compare a candidate with eager and with float64 on one model.
 
     TARGET is MODULE:FACTORY, a function that returns (model, inputs), or hf:NAME, a Hugging Face
-    model that gets generated inputs. Modules are looked for in the current directory first.
+    model that gets --texts or generated inputs. Modules are looked for in the current directory
+    first.
 
     Exits with 1 unless the status is "pass", and with 2 if an argument can't be used.
     """
+    # A flag that is left out leaves an optimised model its own option.
+    options = {name: value for name, value in flags.items() if value}
+    lines = _lines_of(texts) if texts else None
     # What the user's code prints must not end up inside the JSON.
     with _current_directory_on_path(), contextlib.redirect_stdout(sys.stderr):
         function = _candidate(candidate)
-        if function is _compiled:
-            function = functools.partial(_compiled, precision=precision)
         table = _resolve(tolerances, "--tolerances", "MODULE:NAME") if tolerances else ()
-        model, inputs = _subject(target, training)
+        model, batches = _subject(target, training, lines)
 
         import torch
 
-        from primcache import accuracy
+        from primcache.accuracy._check import check_batches
 
+        if function is _compiled:
+            function = functools.partial(_compiled, precision=options.get("precision"))
         cast, mixed = (getattr(torch, name) if name else None for name in (dtype, autocast))
         try:
-            result = accuracy.check(
-                model, inputs, function, training, cast, mixed, table, precision
-            )
+            result = check_batches(model, batches, function, training, cast, mixed, table, options)
         except (TypeError, ValueError) as error:
-            raise click.UsageError(str(error)) from error
+            raise click.UsageError(printable(str(error))) from error
     if result.exception:
-        traceback.print_exception(result.exception)
+        for line in "".join(traceback.format_exception(result.exception)).splitlines():
+            click.echo(printable(line), err=True)
     click.echo(json.dumps(result.to_dict(), indent=2) if format_name == "json" else str(result))
     sys.exit(0 if result else 1)
+
+
+def _lines_of(file: IO[bytes]) -> list[str]:
+    data = file.read()
+    with _blamed_on("--texts", "decode it, as UTF-8 or by its byte-order mark"):
+        text = data.decode(json.detect_encoding(data))
+    # Not `splitlines`, which would also part a text at a form feed or a Unicode separator.
+    if lines := [line for line in re.split(r"[\r\n]", text) if line.strip()]:
+        return lines
+    raise click.BadParameter("expected one text on each line, got none", param_hint="--texts")
 
 
 @contextlib.contextmanager
@@ -110,7 +135,7 @@ def _blamed_on(argument: str, action: str) -> Iterator[None]:
         yield
     except Exception as error:
         message = f"could not {action}: {type(error).__name__}: {error}"
-        raise click.BadParameter(message, param_hint=argument) from error
+        raise click.BadParameter(printable(message), param_hint=argument) from error
 
 
 def _resolve(reference: str, argument: str, expected: str) -> Any:
@@ -130,19 +155,29 @@ def _compiled(model: Any, precision: str | None) -> Any:
     import torch
 
     from primcache.models.backend import compile_graph
+    from primcache.models.optimization import options_of
 
-    options: Any = {"precision": precision} if precision else None
+    # An optimised model has the precision already, and its excluded layers must not get it.
+    options: Any = {"precision": precision} if precision and not options_of(model) else None
     return torch.compile(model, backend=compile_graph, dynamic=True, options=options)
 
 
-def _subject(target: str, training: bool) -> tuple[Any, Any]:
+def _subject(target: str, training: bool, texts: list[str] | None) -> tuple[Any, list[Any]]:
+    """The model, and the inputs of each call."""
     if target.startswith(_HUB_PREFIX) and (name := target.removeprefix(_HUB_PREFIX)):
         with _blamed_on("TARGET", "import transformers (pip install 'transformers>=5')"):
             pkgutil.resolve_name("transformers")
-        from primcache.accuracy._hub import load
+        from primcache.accuracy._hub import batches_of, inputs_for, load
 
         with _blamed_on("TARGET", f"load {name}"):
-            return load(name, training=training)
+            model = load(name)
+            if texts is None:
+                return model, [inputs_for(model, training=training)]
+        with _blamed_on("--texts", f"tokenize them for {name}"):
+            return model, batches_of(texts, name, model, training=training)
+    if texts is not None:
+        message = f"expected a TARGET of the form hf:NAME, which has a tokenizer, got {target!r}"
+        raise click.BadParameter(message, param_hint="--texts")
     factory = _resolve(target, "TARGET", "MODULE:FACTORY or hf:NAME")
 
     import torch
@@ -156,4 +191,4 @@ def _subject(target: str, training: bool) -> tuple[Any, Any]:
         found = f"{len(made)} values" if isinstance(made, tuple | list) else type(made).__name__
         message = f"expected {target} to return (model, inputs), got {found}"
         raise click.BadParameter(message, param_hint="TARGET")
-    return made[0], made[1]
+    return made[0], [made[1]]

@@ -1,10 +1,15 @@
+import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import primcache
+from primcache.observe.events import FALLBACK_REASONS
 from primcache.testing import expect_no_misses, expect_warm, guards
 
 DOUBLES = torch.zeros(2, 3, dtype=torch.float64)
@@ -112,7 +117,15 @@ def test_a_guard_sees_beyond_its_recordings_limit(guard, monkeypatch):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"min_calls": -1}, {"min_calls": 0.5}, {"build_ms": float("nan")}, {"fallbacks": "dtype"}],
+    [
+        {"min_calls": -1},
+        {"min_calls": 0.5},
+        {"build_ms": float("nan")},
+        {"fallbacks": "dtype"},
+        {"fallbacks": ["dtpye"]},
+        {"repairs": -1},
+        {"gradients": "no"},
+    ],
 )
 def test_bad_arguments_are_refused_before_the_block(bad):
     with (
@@ -125,3 +138,97 @@ def test_bad_arguments_are_refused_before_the_block(bad):
 def test_the_blocks_own_exception_is_not_masked():
     with pytest.raises(KeyError), expect_warm():
         raise KeyError
+
+
+def test_the_reasons_that_can_be_allowed_are_the_manuals():
+    manual = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
+    table = manual.partition("| reason | when |")[2].partition("\n\n")[0]
+    cells = " ".join(row.split("|")[1] for row in table.splitlines()[2:])
+    assert set(re.findall("`(.+?)`", cells)) == set(FALLBACK_REASONS)
+
+
+def test_numpys_scalars_are_taken_as_arguments():
+    with expect_warm(np.int64(1), np.float32(0), repairs=np.uint8(0), gradients=np.True_):
+        primcache.softmax(torch.zeros(2))
+
+
+@pytest.mark.heavy
+@torch.no_grad()
+def test_a_new_trace_fails_although_it_builds_nothing():
+    torch.compiler.reset()
+    model = torch.compile(lambda x: primcache.softmax(x), backend="primcache", dynamic=True)
+    model(torch.zeros(4, 8))
+    with expect_warm():
+        model(torch.zeros(5, 9))
+    with pytest.raises(AssertionError, match="no new trace by Dynamo, got 1") as error:
+        expect_warm()(model)(torch.zeros(1, 9))
+    assert "building and packing" not in str(error.value)
+    assert re.search(f"TORCH_LOGS=recompiles.*\n  at {__file__}:.*1, ", str(error.value))
+    with expect_warm():
+        model(torch.zeros(1, 7))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(partial(nn.Linear, 8, 8), (3, 8)), (partial(nn.Conv1d, 8, 8, 3), (1, 8, 5))],
+)
+def test_weights_that_gradients_keep_unpacked_fail(layer, shape):
+    model, batch = primcache.optimize(nn.Sequential(layer()).eval()), torch.zeros(shape)
+    with torch.no_grad(), ThreadPoolExecutor(1) as pool:
+        model(batch)
+        with expect_warm():
+            model(batch)
+        pool.submit(model, batch).result()  # Grad mode belongs to a thread.
+        with pytest.raises(AssertionError, match="layers that gradients keep unpacked") as error:
+            expect_warm()(lambda: pool.submit(model, batch).result())()
+    assert "torch.inference_mode()" in str(error.value)
+    with expect_warm(gradients=True):
+        model(batch).sum()
+
+
+def test_gradients_of_a_callers_own_weight_pass():
+    call = partial(primcache.linear, torch.zeros(3, 8), torch.ones(8, 8, requires_grad=True))
+    call()
+    with expect_warm():
+        assert call().requires_grad
+
+
+def test_calls_that_are_repaired_again_and_again_fail():
+    primcache.configure(route="onednn")  # Our own relu needs no repair.
+
+    def serve(calls, **options):
+        with expect_warm(**options):
+            for _ in range(calls):
+                primcache.relu(torch.tensor([torch.nan, 1.0]))
+
+    primcache.relu(torch.ones(2))
+    serve(1)
+    serve(3, repairs=3)
+    with pytest.raises(AssertionError, match=r"to be repaired, got 3\. .*Keep NaN") as error:
+        serve(3)
+    assert re.search(f"relu hit at {__file__}:\\d+: repaired", str(error.value))
+
+
+def test_a_warm_up_covers_a_pools_threads():
+    primcache.configure(route="onednn")  # Here each new shape builds a kernel.
+    requests = [torch.zeros(2, length) for length in range(2, 90)]
+    with ThreadPoolExecutor(2) as pool:
+        with primcache.warming_up():
+            with primcache.warming_up():
+                primcache.configure(strict=True)
+            list(pool.map(primcache.softmax, requests))
+        with expect_warm(len(requests)), expect_no_misses():
+            list(pool.map(primcache.softmax, requests))
+        with primcache.record() as afterwards:
+            list(pool.map(primcache.softmax, [torch.zeros(2, it) for it in range(90, 130)]))
+    assert afterwards.events[-1].reason == "dynamic"
+
+
+@pytest.mark.parametrize("guard", [expect_warm, expect_no_misses])
+def test_a_files_name_stays_text(guard):
+    primcache.configure(route="onednn")
+    code = compile("primcache.softmax(torch.zeros(2, 3))", "a\x1b[2J\nb.py", "exec")
+    with pytest.raises(AssertionError) as error, guard():
+        exec(code)
+    assert r"at a\x1b[2J\nb.py:1" in str(error.value)
+    assert "\x1b" not in str(error.value)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from primcache.observe import extras
+from primcache.observe.blocks import block
 from primcache.observe.calls import Call
 from primcache.observe.recording import DEFAULT_LIMIT, Note, event_of
 from primcache.observe.recording import Recording as Recording
@@ -41,7 +41,7 @@ def publish(note: Note | None, evicted: Sequence[Call] = ()) -> None:
                 listener._add(note)
 
 
-@contextmanager
+@block
 def record(*, limit: int | None = DEFAULT_LIMIT) -> Iterator[Recording]:
     """Collects one `Event` for each call that any thread makes during the block.
 

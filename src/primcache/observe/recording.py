@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from primcache.observe.calls import Call
@@ -46,9 +47,10 @@ class Recording:
     """
 
     def __init__(self, limit: int | None = DEFAULT_LIMIT) -> None:
-        if limit is not None and (type(limit) is not int or limit < 0):
+        is_count = isinstance(limit, Integral) and not isinstance(limit, bool)
+        if limit is not None and not (is_count and limit >= 0):
             raise ValueError(f"limit must be an integer from 0 up, or None, got {limit!r}")
-        self.limit = limit
+        self.limit = limit if limit is None else int(limit)
         self.omitted = Totals()
         self._notes: list[Note] = []
         self._events: list[Event] | None = None

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,11 +14,16 @@ from primcache.core import library, native, settings
 from primcache.core.cache import plans
 from primcache.core.front import front
 from primcache.observe import listeners
+from primcache.observe.blocks import block
 from primcache.observe.counters import Entry, Stats
 from primcache.observe.verbose import VerboseLog
+from primcache.pytorch.arrays import plain
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_warm_ups: set[object] = set()
+"""A token for each open `warming_up` block. Guarded by `native.building`."""
 
 
 def stats() -> Stats:
@@ -42,6 +46,7 @@ def configure(**changes: Unpack[settings.ProcessChanges]) -> None:
 
     A smaller capacity evicts at once.
     """
+    changes = _plain(changes)
     settings.validate(changes)
     with native.building:
         before = settings.process
@@ -53,7 +58,7 @@ def configure(**changes: Unpack[settings.ProcessChanges]) -> None:
 
         def apply() -> None:
             settings.process = after
-            front.set_settings(after.bits, after.capacity)
+            _tell_the_front()
             if reopens:
                 listeners.replace_log(log)
             if "onednn_capacity" in changes:
@@ -70,6 +75,15 @@ def configure(**changes: Unpack[settings.ProcessChanges]) -> None:
             raise
 
 
+def _plain(changes: Mapping[str, object]) -> Any:
+    return {name: plain(value) for name, value in changes.items()}
+
+
+def _tell_the_front() -> None:
+    config = replace(settings.process, bypass_dynamic="never") if _warm_ups else settings.process
+    front.set_settings(config.bits, config.capacity)
+
+
 def _new_log(config: settings.Settings) -> VerboseLog | None:
     if not config.verbose:
         return None
@@ -84,9 +98,10 @@ def _new_log(config: settings.Settings) -> VerboseLog | None:
     return VerboseLog(config.verbose, config.verbose_file, facts)
 
 
-@contextmanager
+@block
 def override(**changes: Unpack[settings.LocalChanges]) -> Iterator[None]:
     """Changes `bypass_inplace`, `bypass_dynamic`, `route` or `strict` for this thread or task."""
+    changes = _plain(changes)
     settings.validate(changes, tuple(settings.LocalChanges.__annotations__))
     outer = settings.local.get()
     token = settings.local.set(settings.Override({**(outer.changes if outer else {}), **changes}))
@@ -96,9 +111,23 @@ def override(**changes: Unpack[settings.LocalChanges]) -> Iterator[None]:
         settings.local.reset(token)
 
 
-def warming_up() -> AbstractContextManager[None]:
-    """In the block, this thread's new shapes enter the LRU at once, however many there are."""
-    return override(bypass_dynamic="never")
+@block
+def warming_up() -> Iterator[None]:
+    """In the block, every thread's new shapes enter the LRU at once, however many there are.
+
+    Another thread's own `override` of `bypass_dynamic` still holds for it.
+    """
+    token = object()
+    try:
+        with native.building:
+            _warm_ups.add(token)
+            _tell_the_front()
+        with override(bypass_dynamic="never"):
+            yield
+    finally:
+        with native.building:
+            _warm_ups.discard(token)
+            _tell_the_front()
 
 
 # In the order in which they nest. Held across a fork, none can reach the child in another
@@ -120,10 +149,12 @@ def _start_child() -> None:
     _after_fork()
     # OpenMP's threads don't survive a fork: a kernel built for several would wait for ever.
     torch.set_num_threads(1)
+    _warm_ups.clear()  # The threads that would end them are gone.
+    _tell_the_front()
     clear()
     listeners.replace_log(_new_log(settings.process))
 
 
-front.set_settings(settings.process.bits, settings.process.capacity)
+_tell_the_front()
 listeners.replace_log(_new_log(settings.process))
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_start_child)

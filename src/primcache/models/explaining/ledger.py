@@ -23,10 +23,13 @@ from primcache.models.frozen import FrozenWeight
 from primcache.models.graph import nodes
 from primcache.models.layers import LAYERS, decoder
 from primcache.models.layers.linear import joined_linear
+from primcache.observe import setbacks
 from primcache.pytorch import compat
 from primcache.pytorch.tensors import dtype_of
 
 Identity = tuple[int, int]
+
+_MOST_INPUTS_NAMED = 4
 
 _clock = itertools.count(1)
 _ledgers: dict[int, weakref.ref[Ledger]] = {}
@@ -90,6 +93,7 @@ class Ledger:
         """For each weight, where the model reads it."""
         self._traced = list(filter(_computes, module.graph.nodes))
         self.lines = {line for node in self._traced for line in origin_of(node).lines[:1]}
+        setbacks.note("trace", lambda: _describe_trace(self._given, self._traced))
         for node in self._traced:
             # Unless a node of the same module outlives the rewrites.
             if nodes.calls(node, "dropout") or nodes.calls(node, "to", "float", "type_as"):
@@ -150,6 +154,17 @@ class Ledger:
         origin = origin_of(node)
         if replaces or origin.path not in self.by_path:
             self.by_path[origin.path] = origin, fate
+
+
+def _describe_trace(given: Sequence[Node], traced: Sequence[Node]) -> str:
+    site = next(filter(None, (origin_of(node).site for node in traced)), "torch's own modules")
+    values = (nodes.example(node) for node in given if nodes.is_tensor(node))
+    inputs = [
+        f"{dtype_of(it.dtype).name} {tuple(it.shape)}"
+        for it in values
+        if not isinstance(it, nn.Parameter)
+    ]
+    return f"{site}, for {', '.join(inputs[:_MOST_INPUTS_NAMED]) or 'no input'}"
 
 
 def _computes(node: Node) -> bool:

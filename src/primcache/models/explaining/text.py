@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from primcache.observe.text import printable
+
 if TYPE_CHECKING:
     from primcache.models.explaining.compiled import Compilation
     from primcache.models.explanation import LayerReport
@@ -28,7 +30,15 @@ def table(layers: Iterable[tuple[LayerReport, str]]) -> list[str]:
         (kind, is_taken, dtype, reason), group = key, groups[key]
         packed = f"{_bytes(group):,} bytes packed" if _bytes(group) else ""
         note = f"{'; '.join(filter(None, (packed, reason)))} ({_names(group)})".lstrip()
-        rows.append((str(len(group)), kind, "taken" if is_taken else "left", dtype, note))
+        rows.append(
+            (
+                str(len(group)),
+                printable(kind),
+                "taken" if is_taken else "left",
+                dtype,
+                printable(note),
+            )
+        )
     widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
     lines = [
         "  ".join([count.rjust(widths[0]), *filter(None, map(str.ljust, cells, widths[1:])), note])
@@ -53,7 +63,7 @@ def graphs(compilation: Compilation) -> list[str]:
     ]
     if breaks[_MOST_BREAKS:]:
         lines.append(f"  and {len(breaks) - _MOST_BREAKS} more: TORCH_LOGS=graph_breaks lists all")
-    return lines
+    return list(map(printable, lines))
 
 
 def _counted(count: int, noun: str) -> str:

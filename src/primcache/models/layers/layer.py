@@ -11,6 +11,8 @@ from torch.fx import Node
 
 from primcache.models.frozen import contents_of, refuse_gradient
 from primcache.models.registry import Derivation, Source
+from primcache.observe import setbacks
+from primcache.observe.calls import call_site
 from primcache.pytorch.compat import is_in_forward_ad, is_transforming
 from primcache.pytorch.fallback import needs_gradient
 from primcache.pytorch.template import Call
@@ -58,4 +60,5 @@ def reads_afresh(weight: object, *others: object) -> bool:
         return is_transforming() or is_in_forward_ad()
     if contents_of(weight):
         refuse_gradient()
+    setbacks.note("gradient", call_site)
     return True

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from support.small_models import randomised
 from torch import nn
 
 VOCABULARY = 99
@@ -20,7 +21,8 @@ _TEXT = {
 def _masked_tokens(model):
     tokens = torch.randint(1, VOCABULARY, (4, 19))
     mask = (torch.arange(19) < torch.tensor([[19], [11], [17], [5]])).long()
-    return model, {"input_ids": tokens, "attention_mask": mask, "labels": tokens.roll(1, 0)}
+    batch = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.roll(1, 0)}
+    return randomised(model), batch
 
 
 def _labelled_images(model, count, side, shift):
@@ -86,4 +88,5 @@ def levit():
 
 
 def bert_classifier():
-    return transformers.BertForSequenceClassification(transformers.BertConfig(**_TEXT))
+    config = transformers.BertConfig(**_TEXT)
+    return randomised(transformers.BertForSequenceClassification(config))

@@ -3,9 +3,20 @@ import transformers
 from torch import nn
 
 
+def randomised(model):
+    """As initialised, biases are zero and norms do nothing, which would hide a dropped operand."""
+    with torch.no_grad():
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            is_statistic = name.endswith(("running_mean", "running_var"))
+            is_parameter = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            if (is_statistic or is_parameter) and (tensor == tensor.flatten()[:1]).all():
+                tensor.add_(torch.empty_like(tensor).uniform_(-0.3, 0.3))
+    return model
+
+
 def mlp():
     layers = nn.Linear(24, 40), nn.GELU(), nn.LayerNorm(40), nn.Linear(40, 8)
-    return nn.Sequential(*layers).eval()
+    return randomised(nn.Sequential(*layers)).eval()
 
 
 class Residual(nn.Module):
@@ -31,7 +42,7 @@ class Residual(nn.Module):
 def bert():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=99, num_hidden_layers=2, **sizes)
-    return transformers.BertModel(config).eval()
+    return randomised(transformers.BertModel(config)).eval()
 
 
 def gpt2():
@@ -39,12 +50,12 @@ def gpt2():
     config = transformers.GPT2Config(
         n_embd=32, n_layer=2, n_head=2, initializer_range=0.3, **tokens
     )
-    return transformers.GPT2LMHeadModel(config).eval()
+    return randomised(transformers.GPT2LMHeadModel(config)).eval()
 
 
 def resnet():
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 2])
-    return transformers.ResNetModel(config).eval()
+    return randomised(transformers.ResNetModel(config)).eval()
 
 
 def assert_same(actual, expected):

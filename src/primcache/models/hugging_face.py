@@ -7,9 +7,7 @@ code around attention tests for the name ``"sdpa"``.
 
 from __future__ import annotations
 
-import functools
 import inspect
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,12 +18,12 @@ from torch.compiler import is_dynamo_compiling
 
 from primcache._transformers import NAME
 from primcache.core import settings
+from primcache.models import hugging_face_code as source
 from primcache.models.layers.layer import defined_as
 from primcache.ops.attention import scaled_dot_product_attention
 from primcache.pytorch.compat import count_dispatch_modes, is_jit_tracing
 from primcache.pytorch.fallback import needs_gradient
 
-_TABLE = "ALL_ATTENTION_FUNCTIONS"
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 _ONLY_IN_EAGER = ("softcap", "s_aux", "sinks", "output_attentions")
 _NOT_FOR_ATTENTION = frozenset(
@@ -68,18 +66,24 @@ MEMBERS = {"config": property(_read_config, _write_config)}
 """What the class of a taken attention module adds."""
 
 
+def _is_by_name(module: nn.Module) -> bool:
+    """Whether the model itself asks for primcache, be it optimised as well or not."""
+    config = getattr(module, "config", None)
+    return type(config) is not _Redirected or config.__wrapped__._attn_implementation == NAME
+
+
 def is_attention(cls: Any) -> bool:
     """Whether a class looks up its attention by its configuration, with no case for ``"sdpa"``."""
     code = getattr(_written_forward(cls), "__code__", None)
-    if code is None or not {_TABLE, "config", "_attn_implementation"} <= {*code.co_names}:
+    if code is None or not {source.TABLE, "config", "_attn_implementation"} <= {*code.co_names}:
         return False
-    return not any(it == "sdpa" or (type(it) is tuple and "sdpa" in it) for it in code.co_consts)
+    return not source.names_sdpa(code)
 
 
 def obstacle(module: nn.Module) -> str | None:
     if "config" not in vars(module):
         return "it has no configuration of its own"
-    table = _namespace(type(module)).get(_TABLE, {})
+    table = _namespace(type(module)).get(source.TABLE, {})
     return None if defined_as(table.get("sdpa")) == _SDPA else "its 'sdpa' has been replaced"
 
 
@@ -87,7 +91,7 @@ def why_unused(module: Any) -> str | None:
     """Why an attention module doesn't call primcache at present, if it doesn't."""
     name = getattr(module.config, "_attn_implementation", None)
     if name == NAME:
-        is_served = type(module.config) is _Redirected or _module_takes_sdpa(type(module))
+        is_served = not _is_by_name(module) or _module_takes_sdpa(type(module))
         return None if is_served else "its model only supports 'eager' attention"
     if name == "sdpa":
         return "excluded, or not optimised"
@@ -102,33 +106,21 @@ def _written_forward(cls: Any) -> Any:
     return inspect.unwrap(getattr(cls, "forward", cls))
 
 
-def _takes_sdpa(namespace: Mapping[str, Any]) -> bool:
-    """Whether the models of a source file use the interface, and all declare ``"sdpa"`` right."""
-    classes = [it for it in namespace.values() if isinstance(it, type)]
-    own = [it for it in classes if it.__module__ == namespace["__name__"]]
-    return _TABLE in namespace and all(getattr(it, "_supports_sdpa", True) for it in own)
-
-
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
 def _module_takes_sdpa(cls: type) -> bool:
-    return _file_takes_sdpa(_namespace(cls).get("__name__", ""))
+    return source.takes_sdpa(_namespace(cls).get("__name__", ""))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
-def _config_takes_sdpa(source: str) -> bool:
-    return _file_takes_sdpa(source.replace(".configuration_", ".modeling_"))
-
-
-@functools.cache
-def _file_takes_sdpa(name: str) -> bool:
-    return name in sys.modules and _takes_sdpa(vars(sys.modules[name]))
+def _config_takes_sdpas_masks(file: str) -> bool:
+    return source.takes_sdpas_masks(file.replace(".configuration_", ".modeling_"))
 
 
 def mask(*positional: Any, **named: Any) -> Any:
-    """A model that spells out its attention adds the mask, so it can't take a boolean or none."""
+    """Eager's mask suits every model. That of ``"sdpa"`` is faster, for those that take it."""
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    is_lean = _config_takes_sdpa(type(named.get("config")).__module__)
+    is_lean = _config_takes_sdpas_masks(type(named.get("config")).__module__)
     return (sdpa_mask if is_lean else eager_mask)(*positional, **named)
 
 
@@ -146,7 +138,7 @@ def attention(
 
     operands = query, key, value, attention_mask
     given = {name: it for name, it in options.items() if it is not None and it is not False}
-    is_by_name = type(getattr(module, "config", None)) is not _Redirected
+    is_by_name = _is_by_name(module)
     if is_by_name:
         if "block_indices" in given:
             raise ValueError(f"expected dense attention for {NAME!r}, got block_indices")
@@ -157,7 +149,7 @@ def attention(
         is_dynamo_compiling()
         or is_jit_tracing()
         or count_dispatch_modes()
-        # oneDNN serves few cases, and `strict` would turn a model that runs into one that raises.
+        # oneDNN serves few cases, and the model asked for no attention of ours.
         or (not is_by_name and settings.current().keeps_to_onednn)
         or positional
         or given.pop("dropout", 0)

@@ -1,7 +1,8 @@
 """Skips padded positions while a model runs.
 
 A *stack* is the model that takes the ``attention_mask``. For the length of its call, each of its
-*row-wise* parts computes the kept rows alone, and hands back a tensor of the usual shape.
+*row-wise* parts computes the kept rows alone, and hands back a tensor of the usual shape. A *head*
+is a model around a stack, which may read padded positions for a loss.
 """
 
 from __future__ import annotations
@@ -19,13 +20,17 @@ from torch.compiler import is_dynamo_compiling
 
 from primcache.pytorch import compat
 
-STACK, ROWS, FEED_FORWARD = "stack", "rows", "feed_forward"
-METHODS = {STACK: "forward", ROWS: "forward", FEED_FORWARD: "feed_forward_chunk"}
+HEAD, STACK, ROWS, FEED_FORWARD = "head", "stack", "rows", "feed_forward"
+ENCODER = "encoder"
+"""A stack that is known not to generate, so that nothing needs its last position."""
+METHODS = dict.fromkeys((HEAD, STACK, ENCODER, ROWS), "forward")
+METHODS[FEED_FORWARD] = "feed_forward_chunk"
 """For each role that a module can have, the method that changes. Pickles hold these roles."""
 
 _INPUTS = "input_ids", "inputs_embeds"
 _PER_POSITION = {*_INPUTS, "attention_mask", "token_type_ids", "position_ids", "cache_position"}
 _CACHES = "cache", "past_key_values"
+_FOR_A_DECODER = {f"decoder_{name}" for name in _PER_POSITION}
 
 
 class Positions(NamedTuple):
@@ -67,11 +72,12 @@ _call = _Call()
 @contextmanager
 def suspended() -> Iterator[None]:
     """This thread computes every position meanwhile."""
+    before = _call.is_suspended
     try:
         _call.is_suspended = True
         yield
     finally:
-        _call.is_suspended = False
+        _call.is_suspended = before
 
 
 def named_arguments(
@@ -85,7 +91,7 @@ def _parameters(forward: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(forward).parameters)
 
 
-def positions_of(stack: nn.Module, arguments: Mapping[str, Any]) -> Positions | None:
+def positions_of(stack: nn.Module, role: str, arguments: Mapping[str, Any]) -> Positions | None:
     """What a call must compute, if it has padding and no positions but those of its mask."""
     given = {name: it for name, it in arguments.items() if not isinstance(it, int | None)}
     caches = [given.pop(name) for name in _CACHES if name in given]
@@ -102,9 +108,17 @@ def positions_of(stack: nn.Module, arguments: Mapping[str, Any]) -> Positions | 
     if kept.all():
         return None
     # Whatever the mask says, a pooler reads the first position, and `generate` the last.
-    is_causal = any(vars(module).get("is_causal") for module in stack.modules())
-    kept[:, -1 if is_causal else 0] = True
+    if role == ENCODER or not any(vars(module).get("is_causal") for module in stack.modules()):
+        kept[:, 0] = True
+    if role != ENCODER:
+        kept[:, -1] = True
     return Positions.of(kept)
+
+
+def _may_read_padding(arguments: Mapping[str, Any]) -> bool:
+    """Whether a head is given more than text: labels, an answer's span, or positions to pick."""
+    tensors = {name for name, it in arguments.items() if isinstance(it, Tensor)}
+    return bool(tensors - _PER_POSITION - _FOR_A_DECODER)
 
 
 def _with(positions: Positions | None, method: Any, /, *positional: Any, **named: Any) -> Any:
@@ -130,12 +144,18 @@ def _is_watched(module: nn.Module) -> bool:
 def skipping(role: str, usual: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
     """The method for a role. It calls `usual`, and has the signature of `like`."""
 
+    def of_head(self: nn.Module, *positional: Any, **named: Any) -> Any:
+        if is_dynamo_compiling() or not _may_read_padding(named_arguments(like, positional, named)):
+            return usual(self, *positional, **named)
+        with suspended():
+            return usual(self, *positional, **named)
+
     def of_stack(self: nn.Module, *positional: Any, **named: Any) -> Any:
         if is_dynamo_compiling():
             return usual(self, *positional, **named)
         positions = None
         if _is_plain_inference() and not _call.is_suspended:
-            positions = positions_of(self, named_arguments(like, positional, named))
+            positions = positions_of(self, role, named_arguments(like, positional, named))
         return _with(positions, usual, self, *positional, **named)
 
     def of_rows(self: nn.Module, *positional: Any, **named: Any) -> Any:
@@ -144,4 +164,5 @@ def skipping(role: str, usual: Callable[..., Any], like: Callable[..., Any]) -> 
             return usual(self, *positional, **named)
         return positions.spread(_with(None, usual, self, *map(positions.gather, positional)))
 
-    return functools.wraps(like)(of_stack if role == STACK else of_rows)
+    methods = {HEAD: of_head, STACK: of_stack, ENCODER: of_stack}
+    return functools.wraps(like)(methods.get(role, of_rows))

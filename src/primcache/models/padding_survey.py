@@ -6,7 +6,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from primcache.models import modules, padding
-from primcache.models.padding import FEED_FORWARD, METHODS, ROWS, STACK, Positions
+from primcache.models.padding import ENCODER, FEED_FORWARD, HEAD, METHODS, ROWS, STACK, Positions
 
 _MASK = "11111111111", "11111000000", "00011101111"
 """No padding, padding on the right, and padding on the left with a hole."""
@@ -73,10 +73,15 @@ def _mixes_positions(module: nn.Module) -> bool:
     return isinstance(module, _MIXING_CLASSES) or has_capacity or bool(files & {*_MIXING_FILES})
 
 
-def _takes_mask(module: nn.Module) -> bool:
+def _is_model(module: nn.Module) -> bool:
     bases = {f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__}
-    is_model = "transformers.modeling_utils.PreTrainedModel" in bases
-    return is_model and "attention_mask" in inspect.signature(type(module).forward).parameters
+    return "transformers.modeling_utils.PreTrainedModel" in bases
+
+
+def _takes_mask(module: nn.Module) -> bool:
+    return (
+        _is_model(module) and "attention_mask" in inspect.signature(type(module).forward).parameters
+    )
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -99,12 +104,25 @@ def _agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     return torch.allclose(actual.double(), expected.double(), 0, tolerance * size)
 
 
+def _noise(result: Tensor) -> float:
+    """How far rounding alone may move a result, relative to its size."""
+    return max(1e-5, 2 * torch.finfo(result.dtype).eps)
+
+
+def _tokens_for(config: object, mask: Tensor) -> Tensor:
+    count = min(getattr(config, "vocab_size", None) or 16, 1000)
+    tokens: Tensor = count - 1 - torch.arange(mask.numel(), device="cpu") * 7 % (count // 2)
+    return tokens.view_as(mask).where(mask != 0, getattr(config, "pad_token_id", None) or 0)
+
+
 class _Trial:
     def __init__(self, model: Any, stacks: list[Any]) -> None:
-        self.model, self.stacks = model, stacks
+        self.model, self.stacks = model, dict.fromkeys(stacks, STACK)
         self.mask = torch.tensor([[*map(int, row)] for row in _MASK], device="cpu")
+        self.tokens = _tokens_for(stacks[0].config, self.mask)
         self.positions: Positions | None = None
-        self.active: set[nn.Module] = set()
+        # For each stack that would skip, its first result in the latest run.
+        self.states: dict[nn.Module, list[Tensor]] = {}
         # For each part, its arguments in each call that would skip; None if they aren't rows.
         self.calls: defaultdict[nn.Module, list[Any]] = defaultdict(list)
         self.parts = {it for stack in stacks for it in stack.modules()} - {*stacks}
@@ -112,7 +130,11 @@ class _Trial:
     def roles(self, left: Collection[nn.Module]) -> dict[nn.Module, str]:
         run, expected = self._first_run()
         linears = {it for it in self.calls if modules.storage_of(it) and self._gets_rows(it)}
-        roles = dict.fromkeys(self.active, STACK)
+        self.stacks |= dict.fromkeys(self._encoders(run), ENCODER)
+        roles = {stack: self.stacks[stack] for stack in self.states}
+        for head in filter(_is_model, self.model.modules()):
+            if head not in roles and not self.states.keys().isdisjoint(head.modules()):
+                roles[head] = HEAD
         for part in self.calls:
             inside = set(part.modules())
             products = {it for it in inside if modules.storage_of(it)}
@@ -126,11 +148,7 @@ class _Trial:
         return roles
 
     def _ways_to_call(self) -> Iterator[Run]:
-        config = self.stacks[0].config
-        count = min(getattr(config, "vocab_size", None) or 16, 1000)
-        tokens = count - 1 - torch.arange(self.mask.numel(), device="cpu") * 7 % (count // 2)
-        tokens = tokens.view_as(self.mask)
-        tokens = tokens.where(self.mask != 0, getattr(config, "pad_token_id", None) or 0)
+        tokens = self.tokens
         batch = {"input_ids": tokens, "attention_mask": self.mask}
         yield lambda: self.model(**batch)
         yield lambda: self.model(**batch, decoder_input_ids=tokens[:1, :5].expand(len(tokens), -1))
@@ -138,18 +156,24 @@ class _Trial:
         yield lambda: self.model(dict(batch))
 
     def _first_run(self) -> tuple[Run, list[Tensor]]:
-        errors = []
+        errors, has_run = [], False
         for run in self._ways_to_call():
             self.calls.clear()
-            self.active.clear()
+            self.states.clear()
             try:
                 with self._hooks(self._note, self.parts):
                     results = [each.clone() for each in _tensors(run())]
             except Exception as error:  # foreign code, called in a way that it may not take
                 errors.append(f" ({type(error).__name__}: {error})")
                 continue
-            if results and self.active:
+            if results and self.states:
                 return run, results
+            has_run |= bool(results)
+        if has_run:
+            _refuse(
+                f"a {type(self.model).__name__} that never gives the model inside it just text "
+                "and its attention_mask"
+            )
         _refuse(
             f"a {type(self.model).__name__} that can't be tried on input_ids and an attention_mask"
             f"{''.join(errors[:1])}: if it wraps such a model, optimise that one"
@@ -158,20 +182,44 @@ class _Trial:
     def _hooks(self, hook: Callable[..., Any], parts: Collection[nn.Module]) -> ExitStack:
         undo, self.positions = ExitStack(), None
         for stack in self.stacks:
-            undo.enter_context(stack.register_forward_pre_hook(self._enter, with_kwargs=True))
-            undo.enter_context(stack.register_forward_hook(self._leave))
+            vars(stack)["forward"] = self._observed(stack)
+            undo.callback(vars(stack).pop, "forward")
         for part in parts:
             undo.enter_context(part.register_forward_hook(hook, with_kwargs=True))
         return undo
 
-    def _enter(self, stack: nn.Module, positional: Any, named: Any) -> None:
-        arguments = padding.named_arguments(type(stack).forward, positional, named)
-        self.positions = padding.positions_of(stack, arguments)
-        if self.positions:
-            self.active.add(stack)
+    def _observed(self, stack: nn.Module) -> Callable[..., Any]:
+        """In place of its ``forward``, since a wrapper that calls that directly runs no hook."""
+        forward = stack.forward
 
-    def _leave(self, *_: object) -> None:
-        self.positions = None
+        @wraps(forward)
+        def observed(*positional: Any, **named: Any) -> Any:
+            arguments = padding.named_arguments(type(stack).forward, positional, named)
+            self.positions = padding.positions_of(stack, self.stacks[stack], arguments)
+            result = forward(*positional, **named)
+            if self.positions:
+                self.states[stack] = [each.clone() for each in _tensors(result)][:1]
+            self.positions = None
+            return result
+
+        return observed
+
+    def _encoders(self, run: Run) -> list[nn.Module]:
+        """The stacks whose first position sees the last token. Not all models declare it."""
+        models = filter(_is_model, self.model.modules())
+        if any(it.can_generate() and not it.config.is_encoder_decoder for it in models):
+            return []
+        before, tokens = dict(self.states), self.tokens.clone()
+        self.tokens[0, -1] = self.tokens[0, -2]
+        with self._hooks(self._note, ()):
+            run()
+        self.tokens.copy_(tokens)
+        return [
+            stack
+            for stack, states in before.items()
+            for old, new in zip(states, self.states[stack], strict=True)
+            if old.shape[:2] == self.mask.shape and not _agree(new[0, 0], old[0, 0], _noise(old))
+        ]
 
     def _note(self, part: nn.Module, positional: Any, named: Any, result: Any) -> None:
         if not self.positions:
@@ -223,5 +271,4 @@ def _is_row_wise(method: Any, positions: Positions, arguments: tuple[Tensor, ...
         actual = method(*map(positions.gather, arguments))
     except Exception:  # foreign code, given a shape that it may not take
         return False
-    tolerance = max(1e-5, 2 * torch.finfo(expected.dtype).eps)
-    return all(map(torch.equal, given, arguments)) and _agree(actual, expected, tolerance)
+    return all(map(torch.equal, given, arguments)) and _agree(actual, expected, _noise(expected))

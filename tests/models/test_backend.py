@@ -16,7 +16,7 @@ class Layers(nn.Module):
         self.linear = nn.Linear(6, 6)
         self.conv = nn.Conv2d(4, 4, 3, padding=1)
         self.norm = nn.BatchNorm2d(4).eval()
-        nn.init.uniform_(self.norm.running_var, 2, 3)
+        small_models.randomised(self.norm)
         self.function = function
 
     def forward(self, input):

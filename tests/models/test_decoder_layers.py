@@ -15,7 +15,6 @@ import primcache
 from primcache.models.backend import compile_graph
 from primcache.pytorch import template
 
-pytestmark = pytest.mark.usefixtures("few_threads")
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 

@@ -1,4 +1,4 @@
-"""Models that are wide enough for their products of a single row to be streamed."""
+"""Products of a single row, in models that are wide enough for threads to share them."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,14 +6,13 @@ import pytest
 import torch
 import transformers
 from support.comparison import assert_same_bits
-from support.outcomes import in_onednn, streamed
-from support.small_models import assert_same
+from support.outcomes import in_onednn
+from support.routes import on_default_kernels
+from support.small_models import assert_same, randomised
 from torch import nn
 
 import primcache
 from primcache.pytorch.run_builder import RunBuilder
-
-pytestmark = pytest.mark.usefixtures("few_threads", "onednn_products")
 
 
 class Block(nn.Module):
@@ -29,7 +28,7 @@ class Block(nn.Module):
 def test_either_route_decodes_eagers_tokens(entry):
     tokens = {"vocab_size": 999, "bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
     config = transformers.GPT2Config(n_embd=512, n_layer=1, n_head=4, **tokens)
-    model = transformers.GPT2LMHeadModel(config).eval()
+    model = randomised(transformers.GPT2LMHeadModel(config)).eval()
     prompt = torch.randint(1, 999, (1, 5))
 
     def decode():
@@ -41,8 +40,11 @@ def test_either_route_decodes_eagers_tokens(entry):
         primcache.optimize(model)
     else:
         model.forward = torch.compile(model.forward, backend="primcache", dynamic=True)
-    calls = 4 * 9
-    for route in (streamed(1 + 3 * 5), in_onednn(calls), streamed(1 + 3 * 5)):
+    for route in (
+        on_default_kernels(linears=4 * 5),
+        in_onednn(4 * 9),
+        on_default_kernels(linears=4 * 5),
+    ):
         with route:
             actual = decode()
         assert torch.equal(actual.sequences, expected.sequences)
@@ -57,23 +59,23 @@ def test_new_weights_and_nan_get_through(accelerate):
     for bias in (1.0, torch.nan):
         other.up.bias[7] = bias
         model.load_state_dict(other.state_dict())
-        with streamed(2):
+        with on_default_kernels(linears=2):
             assert_same(fast(input), other(input))
 
 
 def test_four_threads_get_the_bits_of_one(accelerate):
     serve, inputs = torch.no_grad()(accelerate(Block())), torch.randn(100, 1, 512).unbind()
     expected = [serve(input) for input in inputs]
-    with streamed(200), ThreadPoolExecutor(4) as pool:
+    with on_default_kernels(linears=200), ThreadPoolExecutor(4) as pool:
         for actual, wanted in zip(pool.map(serve, inputs), expected, strict=True):
             assert_same_bits(actual, wanted)
 
 
-def test_a_forked_worker_streams_after_its_parent():
+def test_a_forked_worker_decodes_after_its_parent():
     model, inputs = primcache.optimize(Block()), torch.randn(3, 1, 512).unbind()
 
     def serve(input):
-        with torch.no_grad(), streamed(2):
+        with torch.no_grad(), on_default_kernels(linears=2):
             return model(input)
 
     expected = [serve(input) for input in inputs]

@@ -7,6 +7,7 @@ import torch
 import transformers
 from support import families
 from support.families import LAYERS, batch_for
+from support.routes import assert_default_kernel
 from support.small_models import assert_same
 
 import primcache
@@ -54,6 +55,8 @@ def test_generation_gives_eagers_tokens(family, lengths, options):
         actual = generate(primcache.optimize(model), batch, **options)
     assert_same_generation(actual, expected)
     ran = operators_of(recording)
+    for event in recording.events:
+        assert_default_kernel(event)
     assert (ran[ATTENTION], ran[RMS], ran["layer_norm"]) == calls_to_generate(family)
     assert ran["linear"] > STEPS * LAYERS * 6
 
@@ -91,6 +94,8 @@ def test_encoders_give_eagers_states(family):
     assert_same(actual.last_hidden_state, expected.last_hidden_state)
     assert_same(actual.pooler_output, expected.pooler_output)
     ran = operators_of(recording)
+    for event in recording.events:
+        assert_default_kernel(event)
     assert (ran[ATTENTION], ran["layer_norm"]) == (LAYERS, 2 * LAYERS + 1)
 
 
@@ -121,11 +126,11 @@ def test_training_draws_and_differentiates_as_eager(family):
 
 
 @pytest.mark.parametrize("family", [families.llama, families.t5])
-def test_under_strict_attention_and_rms_norms_stay_with_the_model(family):
+def test_on_the_route_of_onednn_attention_and_rms_norms_stay_with_the_model(family):
     model = family()
     batch = batch_for(model)
     expected = generate(model, batch)
-    with primcache.override(strict=True), primcache.record() as recording:
+    with primcache.override(route="onednn"), primcache.record() as recording:
         assert_same_generation(generate(primcache.optimize(model), batch), expected)
     assert operators_of(recording).keys() - {"gelu"} == {"linear"}
 

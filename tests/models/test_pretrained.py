@@ -5,10 +5,11 @@ import os
 import pytest
 import torch
 import transformers
-from support.outcomes import in_onednn, streamed
+from support.routes import on_default_kernels
 from support.small_models import assert_same
 
 import primcache
+from primcache.core import library
 
 large = pytest.mark.skipif(
     os.environ.get("HYPOTHESIS_PROFILE") != "long", reason="a large download: long profile only"
@@ -25,12 +26,11 @@ def test_minilm_embeds_unpadded_texts(accelerate):
         expected = [model(**batch).last_hidden_state for batch in batches]
         fast = accelerate(model)
         for batch, hidden in zip(batches, expected, strict=True):
-            with in_onednn(56 if accelerate is primcache.optimize else 44):
+            with on_default_kernels(linears=37 if accelerate is primcache.optimize else 25):
                 assert_same(fast(**batch).last_hidden_state, hidden)
 
 
 @large
-@pytest.mark.usefixtures("few_threads")
 @pytest.mark.parametrize("entry", ["optimize", "backend"])
 def test_distilgpt2_decodes_the_same_tokens(entry):
     name = "distilbert/distilgpt2"
@@ -42,9 +42,7 @@ def test_distilgpt2_decodes_the_same_tokens(entry):
         primcache.optimize(model)
     else:
         model.forward = torch.compile(model.forward, backend="primcache", dynamic=True)
-    with in_onednn(20 * 44):
-        assert torch.equal(model.generate(**prompt, **options), expected)
-    with streamed(1 + 19 * 25):  # of the prompt's products, only the head has a single row
+    with on_default_kernels(linears=20 * 25):
         assert torch.equal(model.generate(**prompt, **options), expected)
 
 
@@ -56,5 +54,8 @@ def test_resnet50_at_changing_sizes(accelerate):
         expected = [model(image).logits for image in images]
         fast = accelerate(model)
         for image, logits in zip(images, expected, strict=True):
-            with in_onednn(54 if accelerate is primcache.optimize else 55):
+            with on_default_kernels(linears=1) as recording:
                 assert_same(fast(image).logits, logits)
+            kernels = [event.impl for event in recording.events if event.op == "conv2d"]
+            assert len(kernels) == 53
+            assert ("primcache:winograd" in kernels) == library.has_avx2()

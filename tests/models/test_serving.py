@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import small_models
-from support.outcomes import in_onednn
 from support.processes import run_python
+from support.routes import on_default_kernels
 from support.small_models import assert_same
 
 import primcache
@@ -18,14 +18,13 @@ def test_four_threads_serve_one_model(accelerate):
 
     @torch.no_grad()
     def serve(tokens):
-        with primcache.override(route="onednn"):  # it holds for one thread
-            return model(tokens)[0]
+        return model(tokens)[0]
 
     expected = [serve(tokens) for tokens in requests]
     model = accelerate(model)
     serve(requests[0])
-    calls = 20 if accelerate is primcache.optimize else 16
-    with in_onednn(calls * len(requests)), ThreadPoolExecutor(4) as pool:
+    linears = 13 if accelerate is primcache.optimize else 9
+    with on_default_kernels(linears=linears * len(requests)), ThreadPoolExecutor(4) as pool:
         for actual, wanted in zip(pool.map(serve, requests), expected, strict=True):
             assert_same(actual, wanted)
 
@@ -39,7 +38,7 @@ class Embedded(torch.utils.data.Dataset):
 
     @torch.no_grad()
     def __getitem__(self, index):
-        with in_onednn(4):
+        with on_default_kernels(4, linears=2):
             return self.model(self.inputs[index])
 
 
@@ -86,6 +85,7 @@ _DISTRIBUTED = """
             optimizer.zero_grad()
         assert_agrees()
     distributed.destroy_process_group()
+    assert not primcache.stats().fallbacks
     print(primcache.stats().calls)
 """
 
@@ -94,7 +94,7 @@ _DISTRIBUTED = """
 def test_two_process_distributed_data_parallel(tmp_path):
     def run(rank):
         store = (tmp_path / "store").as_uri()
-        variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PRIMCACHE_STRICT": "1"}
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         output = run_python(_DISTRIBUTED, RANK=str(rank), STORE=store, **variables).stdout
         return int(output.split()[-1])  # torch 2.10's gloo prints a line first
 
@@ -115,11 +115,12 @@ def test_memory_is_level_over_2000_requests():
         layers = nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128), nn.LayerNorm(128)
         model = primcache.optimize(nn.Sequential(*layers))
         random.seed(0)
-        with torch.no_grad(), primcache.override(strict=True):
+        with torch.no_grad():
             for request in range(2000):
                 if request == 1000:
                     halfway = resident()
                 model(torch.randn(1, random.randint(10, 128), 128))
+        assert not primcache.stats().fallbacks
         print(resident() - halfway, primcache.stats().calls)
     """)
     growth, calls = map(int, finished.stdout.split())

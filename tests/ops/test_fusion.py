@@ -1,13 +1,28 @@
 import math
+from contextlib import contextmanager
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import dense
 from support.comparison import assert_matches, in_float64
 from support.dense import ACTIVATIONS, SPECIALS, assert_product, by_torch, weight_for
-from support.outcomes import in_onednn
+from support.outcomes import assert_ran_in_onednn
+from support.routes import on_default_kernels
+from torch import nn
 
 import primcache
+
+
+@contextmanager
+def in_onednn_by_default(calls=1):
+    """Outside a model, float32 products are oneDNN's on every processor."""
+    with primcache.record() as recording:
+        yield recording
+    assert len(recording.events) == calls
+    for event in recording.events:
+        assert_ran_in_onednn(event)
+
 
 # Each reaches another kernel, with its own way of applying an activation.
 LAYERS = {
@@ -29,7 +44,7 @@ def test_special_values_survive_a_fused_activation(activation, layer, packed):
     options = {**options, "activation": activation}
     given = weight_for(packed, weight)
     for special in SPECIALS:
-        bias = torch.zeros(24)
+        bias = torch.randn(24)
         bias[[3, 23]] = special
         with primcache.record() as recording:
             result = getattr(primcache, name)(input, given, bias, **options)
@@ -47,7 +62,7 @@ def test_out_may_be_the_input_or_the_residual(destination, rows, packed):
     residual = input if destination == "both" else residual
     before, added = input.clone(), residual.clone()
     out = input if destination == "input" else residual
-    with in_onednn() as recording:
+    with in_onednn_by_default() as recording:
         result = primcache.linear(
             input, weight_for(packed, weight), activation="relu", residual=residual, out=out
         )
@@ -70,7 +85,7 @@ def test_nan_survives_in_every_dtype(layer, dtype):
 
 def test_fused_hardswish_stays_finite_where_only_eagers_intermediate_overflows():
     input = torch.full((2, 1), 3e38)
-    with in_onednn():
+    with in_onednn_by_default():
         result = primcache.linear(input, torch.ones(1, 1), activation="hardswish")
     assert_matches(result, by_torch("hardswish", input.double()).float())
 
@@ -79,7 +94,7 @@ def test_a_nan_in_an_overwritten_residual_survives():
     residual = torch.zeros(4, 16)
     residual[2, 5] = math.nan
     expected = (residual + 16).relu()
-    with in_onednn():
+    with in_onednn_by_default():
         primcache.linear(
             torch.ones(4, 16),
             torch.ones(16, 16),
@@ -90,9 +105,31 @@ def test_a_nan_in_an_overwritten_residual_survives():
     assert_matches(residual, expected)
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "silu", "tanh"])
+def test_a_models_product_fuses_bias_residual_and_activation_around_special_values(
+    activation, rows
+):
+    layer, input = nn.Linear(16, 24), torch.randn(rows, 16)
+    residual = torch.randn(rows, 24)
+    residual[0, : len(SPECIALS)] = torch.tensor(SPECIALS)
+    function = getattr(F, activation)
+
+    def block(input, residual):
+        return function(layer(input) + residual)
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        with on_default_kernels(1, linears=1) as recording:
+            result = torch.compile(block, backend="primcache")(input, residual)
+        exact = function(layer(input).double() + residual)
+        assert_matches(result, block(input, residual), exact)
+    assert recording.events[0].attributes == f"activation={activation}"
+
+
 def test_the_activation_is_part_of_the_key():
     input, weight = torch.full((1, 1, 4, 4), -2.0), torch.ones(1, 1, 1, 1)
-    with in_onednn(3):
+    with in_onednn_by_default(3):
         for activation, expected in [("relu", 0.0), ("tanh", math.tanh(-2)), (None, -2.0)]:
             result = primcache.conv2d(input, weight, activation=activation)
             assert_matches(result, torch.full_like(input, expected))

@@ -14,7 +14,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 WORKERS ?= --numprocesses 2
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find native)
-CPP_SOURCES := $(wildcard native/*/*.cpp native/*/*.hpp native/*/*.h tests/*/*.c)
+CPP_SOURCES := $(shell find native tests -name '*.[ch]pp' -o -name '*.[ch]')
 DEV := $(VENV)/.installed-dev
 SANITIZED := build/sanitized
 
@@ -34,6 +34,11 @@ PROFILED := HYPOTHESIS_PROFILE=$(or $(HYPOTHESIS_PROFILE),$(PROFILE))
 # With more threads than cores, OpenMP's spinning makes a test a hundred times slower.
 PASSIVE := OMP_WAIT_POLICY=passive
 
+WIDEST := from primcache.kernels import routing; print(routing.isa())
+CAPPED := PRIMCACHE_MAX_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2
+# The tests whose kernels depend on the instruction set.
+BY_WIDTH := tests/kernels tests/ops $(patsubst %,tests/models/test_%.py,backend precision)
+
 ROBUSTNESS := test-heavy test-isa test-threads test-onednn313 test-sanitizers test-huge test-install
 ROBUSTNESS += test-lowest
 # Each of these keeps one core busy, so `robustness` runs them side by side.
@@ -49,6 +54,9 @@ demo: $(DEV)
 
 test: $(DEV)
 	$(PASSIVE) $(PYTEST) $(WORKERS) -m "not heavy"
+	if [ "$$($(BIN)/python -c '$(WIDEST)')" = avx512 ]; then \
+		$(CAPPED) $(PASSIVE) $(PROFILED) $(PYTEST) $(WORKERS) -m "not heavy" $(BY_WIDTH); \
+	fi
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench
@@ -65,10 +73,7 @@ robustness: $(ROBUSTNESS)
 test-heavy: $(DEV)
 	$(PASSIVE) $(PYTEST) $(WORKERS) -m heavy
 
-MODELS := $(patsubst %,tests/models/test_%.py,backend optimization stretch freezing)
-
 test-isa: $(DEV)
-	$(PASSIVE) $(PROFILED) $(PYTEST) $(WORKERS) --onednn-products -m "not heavy" $(MODELS)
 	for isa in $(ISAS); do \
 		ONEDNN_MAX_CPU_ISA=$$isa $(PASSIVE) $(PROFILED) $(PYTEST) $(PROPERTIES) || exit; \
 	done

@@ -34,9 +34,6 @@ _DEFAULTS = {
 
 def pytest_addoption(parser):
     parser.addoption("--threads", type=int, help="torch's thread count for the whole run")
-    parser.addoption(
-        "--onednn-products", action="store_true", help="route models as on a processor with AVX-512"
-    )
 
 
 def pytest_collection_finish():
@@ -45,10 +42,6 @@ def pytest_collection_finish():
 
 
 def pytest_configure(config):
-    if config.getoption("--onednn-products"):
-        from primcache.kernels import processor
-
-        processor.multiplies_models = lambda: False
     if threads := config.getoption("--threads"):
         import torch
 
@@ -74,13 +67,7 @@ def fresh_state():
 
 @pytest.fixture
 def few_threads(fresh_state):
-    """On many threads, only a far larger weight is streamed than a test can afford."""
+    """Keeps a test of small tensors quick on a machine of many cores."""
     import torch
 
     torch.set_num_threads(min(4, torch.get_num_threads()))
-
-
-@pytest.fixture
-def onednn_products(fresh_state, monkeypatch):
-    """A model's float32 products take the route that they have by default with AVX-512."""
-    monkeypatch.setattr("primcache.kernels.processor.multiplies_models", lambda: False)

@@ -18,18 +18,20 @@ typedef struct {
 } pc_copy;
 pc_status pc_add_copy(pc_plan *plan, const pc_copy *step);
 
-/* Repeats a copy for each of some adjacent int64 indices: the i-th goes from i steps into the
- * source to indices[i] steps into the result. If any is outside [0, limit), it only asks for a
- * repair. */
+/* Puts the call's operands side by side along a dimension. */
 typedef struct {
-    pc_copy copy;
-    pc_place indices;
-    int64_t length;
-    int64_t limit;
-    int64_t source_step;
-    int64_t result_step;
-} pc_indexed_copy;
-pc_status pc_add_indexed_copy(pc_plan *plan, const pc_indexed_copy *step);
+    int32_t dim;
+    int32_t itemsize;
+} pc_concatenate;
+pc_status pc_add_concatenate(pc_plan *plan, const pc_concatenate *step);
+
+/* Slice i of slot 1 along a dimension goes to the slice of the result that the i-th of slot 0's
+ * adjacent int64 names. If any is out of range, it only asks for a repair. */
+typedef struct {
+    int32_t dim;
+    int32_t itemsize;
+} pc_index_copy;
+pc_status pc_add_index_copy(pc_plan *plan, const pc_index_copy *step);
 
 typedef struct {
     pc_place result;

@@ -66,8 +66,6 @@ pc_status pc_kernel_choose(const pc_primitive *primitive, pc_kernel **kernel);
 pc_status pc_kernel_compile(pc_kernel *kernel);
 const char *pc_kernel_name(const pc_kernel *kernel);
 int64_t pc_kernel_weights_bytes(const pc_kernel *kernel);
-/* The packed matrix as blocks by inner size by a block's columns; rank 0 for another layout. */
-pc_status pc_kernel_column_blocks(const pc_kernel *kernel, pc_tensor *blocks);
 int32_t pc_kernel_same_layout(const pc_kernel *first, const pc_kernel *second);
 void pc_kernel_free(pc_kernel *kernel);
 

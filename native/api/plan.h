@@ -52,7 +52,11 @@ typedef enum {
     PC_WATCH_DECIDES  /* if it is raised, the result needs repair */
 } pc_watch;
 
+typedef enum { PC_PORTABLE, PC_AVX2, PC_AVX512 } pc_isa;
+
 typedef struct {
+    pc_isa max_isa; /* our kernels use the highest up to this that the processor has */
+    int32_t threads;
     const pc_scan *scans;
     int32_t scan_count;
     pc_watch watch;

@@ -239,29 +239,6 @@ void compile(pc_kernel &kernel) {
     kernel.primitive.reset(created);
 }
 
-template <typename Answer> Answer ask(const_dnnl_memory_desc_t layout, dnnl_query_t what) {
-    Answer answer;
-    check(dnnl.memory_desc_query(layout, what, &answer), "read a layout");
-    return answer;
-}
-
-// `matrix` is columns by inner size. oneDNN may cut the inner size into blocks too, which changes
-// no address if they are outside the columns' and follow each other.
-pc_tensor column_blocks(const_dnnl_memory_desc_t matrix) {
-    if (ask<dnnl_format_kind_t>(matrix, dnnl_query_format_kind) != dnnl_blocked ||
-        ask<dnnl_data_type_t>(matrix, dnnl_query_data_type) != dnnl_f32 ||
-        ask<int32_t>(matrix, dnnl_query_ndims_s32) != 2 ||
-        ask<int32_t>(matrix, dnnl_query_inner_nblks_s32) != 2)
-        return {};
-    const auto list = [&](dnnl_query_t what) { return *ask<const dnnl_dims_t *>(matrix, what); };
-    const dnnl_dim_t *sizes = list(dnnl_query_dims), *strides = list(dnnl_query_strides);
-    const dnnl_dim_t *cut = list(dnnl_query_inner_idxs), *block = list(dnnl_query_inner_blks);
-    const int64_t width = block[1];
-    if (cut[0] != 1 || cut[1] != 0 || strides[1] != block[0] * width) return {};
-    return {
-        PC_FLOAT32, 3, {(sizes[0] + width - 1) / width, sizes[1], width}, {strides[0], width, 1}};
-}
-
 } // namespace
 
 Layout layout_of(const pc_tensor &tensor) {
@@ -302,13 +279,6 @@ const char *pc_kernel_name(const pc_kernel *kernel) { return kernel->name; }
 
 int64_t pc_kernel_weights_bytes(const pc_kernel *kernel) {
     return dnnl.memory_desc_get_size(kernel->weights);
-}
-
-pc_status pc_kernel_column_blocks(const pc_kernel *kernel, pc_tensor *blocks) {
-    return entry_point([&] {
-        *blocks = column_blocks(kernel->weights);
-        return PC_OK;
-    });
 }
 
 int32_t pc_kernel_same_layout(const pc_kernel *first, const pc_kernel *second) {

@@ -23,9 +23,10 @@ class OneDnnStep final : public Step {
         }
     }
 
-    int64_t workspace_bytes(const Nest *) const override { return kernel_.scratchpad_bytes; }
+    bool starts_own_threads() const override { return true; }
+    Needs needs(const Frame &) const override { return {1, kernel_.scratchpad_bytes}; }
 
-    void run(Frame &frame) const override {
+    void run(const Frame &frame, Team &) const override {
         const ThreadCount threads(kernel_.threads);
         const bool is_watched = frame.watch != PC_WATCH_NOTHING && kernel_.kind != PC_REORDER;
         // A flag left by earlier work costs a filter one scan, but would cost a decider a repair.
@@ -34,7 +35,7 @@ class OneDnnStep final : public Step {
                    [&](const Argument &argument) {
                        return frame.at(spec_.*argument.place) + argument.offset;
                    });
-        if (is_watched) frame.raised_invalid |= take_invalid_flag(kernel_.threads);
+        if (is_watched) frame.findings->raised_invalid |= take_invalid_flag(kernel_.threads);
     }
 
   private:
@@ -49,7 +50,14 @@ class CheckMoments final : public Step {
   public:
     explicit CheckMoments(const pc_check_moments &spec) : spec_(spec) {}
 
-    void run(Frame &frame) const override {
+    Needs needs(const Frame &) const override { return {}; }
+
+    void run(const Frame &frame, Team &team) const override {
+        team.for_each(1, 1, [&](int64_t, int64_t) { frame.repair_unless(are_near_zero(frame)); });
+    }
+
+  private:
+    bool are_near_zero(const Frame &frame) const {
         constexpr float largest_mean_in_deviations = 8;
         constexpr float limit = largest_mean_in_deviations * largest_mean_in_deviations;
         const float *const means = frame.floats(spec_.moments), *const variances =
@@ -58,10 +66,9 @@ class CheckMoments final : public Step {
         for (int64_t row = 0; row < spec_.rows; ++row)
             found |= !(means[row] * means[row] < limit * (variances[row] + spec_.epsilon)) |
                      !(variances[row] <= std::numeric_limits<float>::max());
-        frame.needs_repair |= found;
+        return !found;
     }
 
-  private:
     pc_check_moments spec_;
 };
 

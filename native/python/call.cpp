@@ -6,6 +6,8 @@ namespace {
 
 // Starting afresh keeps hits free of bookkeeping, and resizing a signature again costs little.
 constexpr size_t most_resized = 2048;
+// Fewer take less time than handing over the GIL would.
+constexpr int64_t elements_worth_the_gil = 4096;
 
 class Call {
   public:
@@ -34,7 +36,7 @@ class Call {
         const Ref prepared = known.prepares ? prepare() : Ref();
         Ref result = aliasing.allows_direct_write ? aim_at_destination() : aim_at_new_result();
         job_.resolve(aliasing.overlaps, settings_, [&] { return binding(); });
-        if (is_observed) job_.seconds = seconds_now() - start;
+        if (is_observed) task_.seconds = seconds_now() - start;
 
         pc_status status = run(is_observed);
         if (status == PC_SPECIAL_UNTOUCHED) {
@@ -48,8 +50,8 @@ class Call {
         else if (has_out() || known.converts)
             result = invoke(hooks.deliver, binding(), result, out_);
         if (is_observed) {
-            job_.seconds += seconds_now() - finishing;
-            job_.publish(binding());
+            task_.seconds += seconds_now() - finishing;
+            job_.publish(binding(), task_.seconds);
         }
         return result;
     }
@@ -79,7 +81,7 @@ class Call {
             } else if (!is_packed(value) && !read_number(value)) {
                 return false;
             }
-            job_.arguments.slots[index] = views_[index].data;
+            task_.slots[index] = views_[index].data;
         }
         settings_ = front.settings();
         threads_ = torch.threads();
@@ -92,16 +94,16 @@ class Call {
 
     bool read_number(PyObject *value) {
         if (PyFloat_CheckExact(value)) {
-            job_.arguments.number = static_cast<float>(PyFloat_AsDouble(value));
+            task_.number = static_cast<float>(PyFloat_AsDouble(value));
             return true;
         }
         if (!PyLong_CheckExact(value) && !PyBool_Check(value)) return false;
         int overflows;
-        job_.arguments.number = static_cast<float>(PyLong_AsLongLongAndOverflow(value, &overflows));
+        task_.number = static_cast<float>(PyLong_AsLongLongAndOverflow(value, &overflows));
         return !overflows;
     }
 
-    bool keeps_to_onednn() const { return settings_ & (routes_to_onednn | is_strict); }
+    bool keeps_to_onednn() const { return settings_ & routes_to_onednn; }
 
     void spell(Words &words, bool as_pattern) const {
         words.add_identity(op_);
@@ -185,27 +187,33 @@ class Call {
         for (int index = 0; index < count_; ++index) {
             PyObject *const tensor = PyList_GetItem(tensors, index);
             if (!tensor) throw PythonError{};
-            if (tensor != Py_None) job_.arguments.slots[index] = front.torch.address(tensor);
+            if (tensor != Py_None) task_.slots[index] = front.torch.address(tensor);
         }
         return tensors;
     }
 
     Ref aim_at_destination() {
-        job_.arguments.slots[PC_RESULT] = views_[PC_RESULT].data;
-        if (const auto &loops = job_.known->loops) job_.arguments.nest = &loops->to_destination;
+        task_.slots[PC_RESULT] = views_[PC_RESULT].data;
+        if (const auto &loops = job_.known->loops) task_.nest = &loops->to_destination;
         return Ref::share(out_);
     }
 
     Ref aim_at_new_result() {
         Ref result = front.torch.allocate(job_.known->result_form);
-        job_.arguments.slots[PC_RESULT] = front.torch.address(result);
-        if (const auto &loops = job_.known->loops) job_.arguments.nest = &loops->to_new_result;
+        task_.slots[PC_RESULT] = front.torch.address(result);
+        if (const auto &loops = job_.known->loops) task_.nest = &loops->to_new_result;
         return result;
     }
 
     pc_status run(bool is_timed) {
-        Job *next = &job_;
-        return run_jobs(next, &job_ + 1, is_timed);
+        task_.plan = job_.plan.get();
+        // A packed weight, or a tensor that goes by its own shape, may be far larger than the
+        // result.
+        const Nest *const nest = task_.nest;
+        const bool is_brief = nest && nest->shapes.empty() && !job_.known->prepares &&
+                              nest->elements() < elements_worth_the_gil;
+        Task *next = &task_;
+        return perform_tasks(next, &task_ + 1, is_timed, is_brief);
     }
 
     PyObject *op_, *operands_, *attributes_, *out_, *inplace_;
@@ -216,6 +224,7 @@ class Call {
     int settings_ = 0;
     int64_t threads_ = 1;
     Job job_;
+    Task task_;
 };
 
 } // namespace

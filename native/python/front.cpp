@@ -1,14 +1,6 @@
 #include "python/front.hpp"
 
-#include <chrono>
-
 namespace primcache {
-namespace {
-
-// Fewer take less time than handing over the GIL would.
-constexpr int64_t elements_worth_the_gil = 4096;
-
-} // namespace
 
 Front &front = *new Front;
 
@@ -27,30 +19,15 @@ void Front::forget_signatures() {
     learnt.clear();
 }
 
-double seconds_now() {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
-        .count();
-}
-
-void Job::publish(PyObject *binding) const {
+void Job::publish(PyObject *binding, double seconds) const {
     invoke(front.hooks.publish, binding, from_integer(outcome), built ? built : Py_None,
            Ref::own(PyFloat_FromDouble(seconds)));
 }
 
-pc_status run_jobs(Job *&next, Job *end, bool is_timed) {
-    pc_status status = PC_OK;
-    const auto run = [&] {
-        for (; next != end; ++next) {
-            const double start = is_timed ? seconds_now() : 0;
-            status = run_plan(*next->plan, next->arguments);
-            if (is_timed) next->seconds += seconds_now() - start;
-            if (status != PC_OK) return;
-        }
-    };
-    // A packed weight is far larger than the result.
-    const bool is_lone = end - next == 1 && next->arguments.nest && !next->known->prepares;
-    is_lone && next->arguments.nest->elements() < elements_worth_the_gil ? run() : without_gil(run);
-
+pc_status perform_tasks(Task *&next, Task *end, bool is_timed, bool is_brief) {
+    pc_status status;
+    const auto run = [&] { status = run_tasks(next, end, is_timed); };
+    is_brief ? run() : without_gil(run);
     if (status == PC_OK || status == PC_SPECIAL || status == PC_SPECIAL_UNTOUCHED) return status;
     const Ref error = invoke(front.hooks.error_for, from_integer(status));
     PyErr_SetObject(reinterpret_cast<PyObject *>(Py_TYPE(+error)), error);

@@ -34,11 +34,9 @@ extern Front &front;
 // One plan's part in a call or a run.
 struct Job {
     SharedKnown known;
-    Arguments arguments;
     SharedPlan plan;
     Outcome outcome = hit;
     Ref built; // what Python has to tell, if it supplied the plan
-    double seconds = 0;
 
     // Finds the plan, or has Python build it, and counts the outcome.
     template <typename Binding> void resolve(bool in_place, int settings, Binding binding) {
@@ -51,13 +49,12 @@ struct Job {
         ++front.policy.counts[outcome];
     }
 
-    void publish(PyObject *binding) const;
+    void publish(PyObject *binding, double seconds) const;
 };
 
-// Runs jobs until one meets special values, and leaves `next` at that one. Raises for a failure.
-pc_status run_jobs(Job *&next, Job *end, bool is_timed);
-
-double seconds_now();
+// Runs tasks until one meets special values, and leaves `next` at that one. Raises for a failure.
+// `is_brief` says that they take less time than handing over the GIL would.
+pc_status perform_tasks(Task *&next, Task *end, bool is_timed, bool is_brief = false);
 
 // The routes of primcache._front, whose contracts are in core/front.py.
 Ref call(PyObject *op, PyObject *operands, PyObject *attributes, PyObject *out, PyObject *inplace);

@@ -14,17 +14,22 @@ Key with_sizes(Key key, const Nest &nest) {
         key.sized = mixed(key.sized, nest.sizes[loop]);
         for (const auto &strides : nest.strides) key.sized = mixed(key.sized, strides[loop]);
     }
+    for (const int64_t word : nest.shapes) key.sized = mixed(key.sized, word);
     return key;
 }
 
 // `shapes` has the operands' and the new result's.
 void measure(Known &known, Shape *shapes, const Shape &destination) {
     Known::Loops &loops = *known.loops;
-    loops.to_new_result = nest_of(shapes, loops.order, loops.axis);
+    const auto nest = [&] {
+        return loops.reads_shapes ? nest_with_shapes(shapes)
+                                  : nest_of(shapes, loops.order, loops.axis);
+    };
+    loops.to_new_result = nest();
     known.identity.key = with_sizes(loops.steps_key, loops.to_new_result);
     if (!known.fits_destination) return;
     shapes[PC_RESULT] = destination;
-    loops.to_destination = nest_of(shapes, loops.order, loops.axis);
+    loops.to_destination = nest();
 }
 
 void read_loops(Known &known, PyObject *given) {
@@ -34,6 +39,7 @@ void read_loops(Known &known, PyObject *given) {
     loops.steps_key = known.identity.key;
     loops.rank = order.size();
     loops.axis = to_integer(attribute(given, "axis"));
+    loops.reads_shapes = is_true(attribute(given, "reads_shapes"));
     loops.is_resizable = is_true(attribute(given, "is_resizable"));
     loops.fixed_dims = to_integer(attribute(given, "fixed_dims"));
     std::copy(order.begin(), order.end(), loops.order);

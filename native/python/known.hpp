@@ -15,7 +15,7 @@ struct Known {
     struct Loops {
         Key steps_key;
         int rank, axis, order[Nest::most_loops];
-        bool is_resizable;
+        bool reads_shapes, is_resizable;
         int fixed_dims;
         // By slot, the last `fixed_dims` sizes in the call that Python was asked about.
         int64_t fixed[PC_RESULT + 1][Nest::most_loops];

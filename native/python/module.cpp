@@ -8,7 +8,9 @@ namespace {
 Ref none() { return Ref::share(Py_None); }
 
 Ref connect(PyObject *probes, PyObject *hooks) {
-    front.torch = Torch(probes);
+    Torch torch(probes);
+    torch.marks = std::move(front.torch.marks);
+    front.torch = std::move(torch);
     const auto hook = [&](const char *name) { return attribute(hooks, name); };
     front.hooks = {hook("watched"),        hook("unusual"),       hook("learn"),
                    hook("resize"),         hook("differentiate"), hook("fall_back"),
@@ -80,11 +82,12 @@ Ref forget_signatures() {
 }
 
 Ref run_alone(PyObject *plan, PyObject *source, PyObject *result) {
-    Job job, *next = &job;
-    job.plan = to_plan(plan);
-    job.arguments.slots[0] = reinterpret_cast<char *>(to_integer(source));
-    job.arguments.slots[PC_RESULT] = reinterpret_cast<char *>(to_integer(result));
-    run_jobs(next, &job + 1, false);
+    const SharedPlan held = to_plan(plan);
+    Task task, *next = &task;
+    task.plan = held.get();
+    task.slots[0] = reinterpret_cast<char *>(to_integer(source));
+    task.slots[PC_RESULT] = reinterpret_cast<char *>(to_integer(result));
+    perform_tasks(next, &task + 1, false);
     return none();
 }
 

@@ -60,23 +60,26 @@ void perform_run(PyObject *capsule, PyObject *given_known, PyObject *given_offse
     const int settings = front.settings();
     const bool is_observed = front.has_listeners();
     std::vector<Job> jobs(links.size());
+    std::vector<Task> tasks(links.size());
     for (size_t at = 0; at < links.size(); ++at) {
         Job &job = jobs[at];
         job.known = Capsule<SharedKnown>::unwrap(known.at(links[at].kind));
         for (int slot = 0; slot <= PC_RESULT; ++slot)
             if (const pc_place &place = links[at].places[slot]; place.slot != PC_ABSENT)
-                job.arguments.slots[slot] = addresses.at(place.slot) + offsets.at(place.offset);
-        if (job.known->loops) job.arguments.nest = &job.known->loops->to_new_result;
+                tasks[at].slots[slot] = addresses.at(place.slot) + offsets.at(place.offset);
+        if (job.known->loops) tasks[at].nest = &job.known->loops->to_new_result;
         const double start = is_observed ? seconds_now() : 0;
         job.resolve(false, settings, [&] { return job.known->binding; });
-        if (is_observed) job.seconds = seconds_now() - start;
+        tasks[at].plan = job.plan.get();
+        if (is_observed) tasks[at].seconds = seconds_now() - start;
     }
 
-    Job *next = jobs.data(), *const end = next + jobs.size();
-    for (; run_jobs(next, end, is_observed) != PC_OK; ++next)
-        invoke(repair, from_integer(next - jobs.data()));
+    Task *next = tasks.data(), *const end = next + jobs.size();
+    for (; perform_tasks(next, end, is_observed) != PC_OK; ++next)
+        invoke(repair, from_integer(next - tasks.data()));
     if (is_observed)
-        for (const Job &job : jobs) job.publish(job.known->binding);
+        for (size_t at = 0; at < jobs.size(); ++at)
+            jobs[at].publish(jobs[at].known->binding, tasks[at].seconds);
 }
 
 } // namespace primcache

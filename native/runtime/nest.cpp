@@ -35,4 +35,21 @@ Nest nest_of(const Shape *shapes, const int *order, int axis) {
     return nest;
 }
 
+Nest nest_with_shapes(const Shape *shapes) {
+    Nest nest{};
+    nest.rank = 1;
+    nest.sizes[0] = shapes[PC_RESULT].elements();
+    std::vector<int64_t> &words = nest.shapes;
+    words.reserve(64);
+    words.resize(PC_RESULT + 1);
+    for (int slot = 0; slot <= PC_RESULT; ++slot) {
+        const auto [rank, sizes, strides] = shapes[slot];
+        words[slot] = words.size();
+        words.push_back(rank);
+        for (int dim = 0; dim < rank; ++dim) words.push_back(sizes[dim]);
+        for (int dim = 0; dim < rank; ++dim) words.push_back(sizes[dim] == 1 ? 0 : strides[dim]);
+    }
+    return nest;
+}
+
 } // namespace primcache

@@ -19,7 +19,6 @@ enum Outcome { hit, miss, inplace_bypass, dynamic_bypass, disabled_bypass, outco
 // The settings in force, as `Settings.bits` gives them.
 enum Setting {
     routes_to_onednn = 1,
-    is_strict = 2,
     caches_inplace_calls = 4,
     bypasses_inplace_operators = 8,
     all_are_dynamic = 16,

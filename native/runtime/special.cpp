@@ -72,9 +72,11 @@ bool take_own_invalid_flag() {
 } // namespace
 
 bool has_special(const pc_scan &scan, const char *data) {
-    return any_share(scan.count, serial_scan_elements, [&](int64_t begin, int64_t end) {
-        return scan_share(scan, data, begin, end);
+    std::atomic<bool> found{false};
+    in_parallel(scan.count, serial_scan_elements, [&](int64_t begin, int64_t end) {
+        if (scan_share(scan, data, begin, end)) found = true;
     });
+    return found;
 }
 
 bool take_invalid_flag(int threads) {

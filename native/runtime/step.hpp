@@ -4,23 +4,44 @@
 #include <memory>
 
 #include "runtime/failure.hpp"
+#include "runtime/kept.hpp"
 #include "runtime/nest.hpp"
+#include "runtime/team.hpp"
 
 namespace primcache {
 
-// What one call gives to the steps of its plan, and what they report back.
+// What a call's steps have found out about its values.
+struct Findings {
+    std::atomic<bool> needs_repair{false};
+    bool raised_invalid = false;
+};
+
+// What one call gives to the steps of its plan.
 struct Frame {
     char *slots[PC_SLOTS] = {};
     char *workspace = nullptr;  // aligned to 64 bytes, and the running step's own
     const Nest *nest = nullptr; // null unless the plan takes its sizes at run time
+    const Kept *kept = nullptr; // null unless the call may skip padding
+    int threads = 1;            // no team is larger
     pc_watch watch = PC_WATCH_NOTHING;
-    bool raised_invalid = false;
-    bool needs_repair = false;
+    Findings *findings = nullptr;
 
     char *at(const pc_place &place) const {
         return place.slot == PC_ABSENT ? nullptr : slots[place.slot] + place.offset;
     }
     float *floats(const pc_place &place) const { return reinterpret_cast<float *>(at(place)); }
+    Shape shape(int slot) const { return nest->shape(slot); }
+
+    // Only from inside a loop of the team, so that all its threads see the same afterwards.
+    void repair_unless(bool is_plain) const {
+        if (!is_plain) findings->needs_repair.store(true, std::memory_order_relaxed);
+    }
+};
+
+struct Needs {
+    int threads = 1; // the frame's, or 1
+    // Allocated before any step runs, so that a shortage of memory leaves nothing half written.
+    int64_t workspace_bytes = 0;
 };
 
 // Immutable, and safe on any number of threads.
@@ -28,12 +49,17 @@ class Step {
   public:
     virtual ~Step() = default;
 
-    // Allocated before any step runs, so that a shortage of memory leaves nothing half written.
-    virtual int64_t workspace_bytes(const Nest *) const { return 0; }
-    virtual void run(Frame &frame) const = 0;
+    // oneDNN's kernels do. Such a step runs outside any region, and only it may throw.
+    virtual bool starts_own_threads() const { return false; }
+    // Reads no pointer of the frame.
+    virtual Needs needs(const Frame &frame) const = 0;
+    // Each thread of the team calls this.
+    virtual void run(const Frame &frame, Team &team) const = 0;
 };
 
 void append(pc_plan *plan, std::unique_ptr<Step> step);
+// The instruction set that a plan's kernels are built for.
+pc_isa isa_of(const pc_plan *plan);
 
 // The body of a pc_add function.
 template <typename Kind, typename Spec> pc_status add_step(pc_plan *plan, const Spec *spec) {

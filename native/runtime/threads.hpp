@@ -1,4 +1,4 @@
-// Work on OpenMP's pool, which is torch's too.
+// Work around a plan's steps on OpenMP's pool, which is torch's too.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,8 @@
 #include <cstring>
 
 #include <omp.h>
+
+#include "runtime/team.hpp"
 
 namespace primcache {
 
@@ -33,26 +35,24 @@ class ThreadCount {
     bool was_dynamic_;
 };
 
-// Whether body(begin, end) was true for any share of [0, count). The shares are those of oneDNN's
-// and torch's elementwise kernels, so each thread finds its share in its own cache.
-template <typename Body> bool any_share(int64_t count, int64_t serial_below, Body body) {
-    if (count < serial_below || omp_get_max_threads() == 1) return body(int64_t{0}, count);
-    bool found = false;
-#pragma omp parallel reduction(|| : found)
-    {
-        const int64_t share = (count + omp_get_num_threads() - 1) / omp_get_num_threads();
-        const int64_t begin = std::min(count, share * omp_get_thread_num());
-        found = body(begin, std::min(count, begin + share));
-    }
-    return found;
+// Calls work(team) on each thread of a team of up to `threads`.
+template <typename Work> void with_team(int threads, Work work) {
+    if (threads > 1) return Team::gather(threads, std::ref(work));
+    Team alone;
+    work(alone);
+}
+
+// Calls body(begin, end) for ranges that cover [0, count).
+template <typename Body> void in_parallel(int64_t count, int64_t serial_below, Body body) {
+    const int threads = count < serial_below ? 1 : omp_get_max_threads();
+    with_team(threads, [&](Team &team) { team.for_each_range(count, threads, body); });
 }
 
 constexpr int64_t serial_copy_bytes = 32768;
 
 inline void copy_bytes(char *to, const char *from, int64_t bytes) {
-    any_share(bytes, serial_copy_bytes, [&](int64_t begin, int64_t end) {
+    in_parallel(bytes, serial_copy_bytes, [&](int64_t begin, int64_t end) {
         std::memcpy(to + begin, from + begin, end - begin);
-        return false;
     });
 }
 

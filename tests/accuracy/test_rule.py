@@ -13,11 +13,11 @@ from support.faults import (
     with_gradient,
     with_output,
 )
+from support.outcomes import with_features
 from torch import nn
 
 import primcache
 from primcache import accuracy
-from primcache.kernels import processor
 
 PRECISIONS = [
     pytest.param({}, 1.0001, id="float32"),
@@ -124,11 +124,10 @@ def test_a_long_sum_passes_where_eager_drifts():
 @pytest.mark.parametrize("length", [4096, 16384])
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("is_ours", [False, True])
-def test_a_packed_product_of_positive_numbers_passes(is_ours, rows, length, monkeypatch):
-    monkeypatch.setattr(processor, "multiplies_models", lambda: is_ours)
+def test_a_packed_product_of_positive_numbers_passes(is_ours, rows, length):
     model = nn.Linear(length, 64)
     nn.init.uniform_(model.weight, 0, 1)
-    with primcache.record() as recording:
+    with with_features(*["AVX2"] * is_ours), primcache.record() as recording:
         result = accuracy.check(model, (torch.rand(rows, length),))
     assert result, str(result)
     assert {event.impl == "primcache:product" for event in recording.events} == {is_ours}

@@ -13,9 +13,9 @@ LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
 ZEROS = torch.zeros(100_000)
 
 
-@pytest.fixture(autouse=True, params=[True, False], ids=["strict", "default"])
-def strict(request, fresh_state):
-    primcache.configure(strict=request.param)
+@pytest.fixture(autouse=True, params=["onednn", "fastest"])
+def route(request, fresh_state):
+    primcache.configure(route=request.param)
     return request.param
 
 
@@ -99,13 +99,13 @@ def test_without_either_cache_nothing_is_held():
 
 @pytest.mark.heavy
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
-def test_resident_memory_is_level_over_shapes_that_never_repeat(strict):
+def test_resident_memory_is_level_over_shapes_that_never_repeat(route):
     # The first 9,000 fill every bounded table. A leaked plan would weigh several kilobytes.
     count = 100_000 if LONG else 6_000
     finished = run_python(
         f"""
         import itertools, resource, torch, primcache
-        primcache.configure(strict={strict}, onednn_capacity={None if LONG else 16})
+        primcache.configure(route={route!r}, onednn_capacity={None if LONG else 16})
         torch.set_num_threads(1)
         zeros = torch.zeros(200_000)
         shapes = itertools.product(range(1, 400), range(2, 400))

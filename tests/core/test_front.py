@@ -233,15 +233,15 @@ def test_a_known_call_still_sees_gradients_and_the_negative_bit():
     assert primcache.mul(ones, torch.ones(3, requires_grad=True)).requires_grad
 
 
-@pytest.mark.parametrize("strict", [True, False])
-def test_layer_norm_reads_each_calls_own_parameters(strict):
-    with in_onednn() if strict else in_our_kernel("layer_norm"):
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
+def test_layer_norm_reads_each_calls_own_parameters(route):
+    with in_onednn() if route == "onednn" else in_our_kernel("layer_norm"):
         primcache.layer_norm(torch.randn(5, 8), (8,))
     before = primcache.stats()
     wide, row = torch.randn(2, 16), torch.randn(8)
     for input in (torch.randn(5, 8), row):
         for weight, bias in [torch.randn(2, 8), torch.randn(2, 8), wide[:, ::2], (row, row)] * 2:
-            with primcache.override(strict=strict):
+            with primcache.override(route=route):
                 actual = primcache.layer_norm(input, (8,), weight, bias)
             torch.testing.assert_close(actual, torch.layer_norm(input, (8,), weight, bias))
     assert not (primcache.stats() - before).fallbacks
@@ -249,10 +249,10 @@ def test_layer_norm_reads_each_calls_own_parameters(strict):
         primcache.layer_norm(torch.randn(5, 8), (8,), torch.randn(7), torch.randn(8))
 
 
-@pytest.mark.parametrize("strict", [True, False])
-def test_a_known_call_reads_its_parameters_and_sees_their_gradients(strict):
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
+def test_a_known_call_reads_its_parameters_and_sees_their_gradients(route):
     norm, input = primcache.optimize(torch.nn.LayerNorm(8)), torch.randn(5, 8)
-    with torch.no_grad(), primcache.override(strict=strict):
+    with torch.no_grad(), primcache.override(route=route):
         norm(input)
         norm.bias.add_(3)
         torch.testing.assert_close(norm(input), torch.layer_norm(input, (8,)) + 3)
@@ -286,14 +286,14 @@ def test_a_recording_changes_nothing_of_a_linear_layer(data, leading, sizes, has
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
 @torch.no_grad()
-def test_linear_layers_of_one_shape_share_a_signature_but_no_parameters(strict, has_bias):
+def test_linear_layers_of_one_shape_share_a_signature_but_no_parameters(route, has_bias):
     first, second = (primcache.optimize(torch.nn.Linear(9, 6, has_bias)) for _ in range(2))
     input = torch.randn(5, 9)
-    with primcache.override(strict=strict):
+    with primcache.override(route=route):
         first(input)
-    with primcache.override(strict=strict), without_learning():
+    with primcache.override(route=route), without_learning():
         for layer in (second, first, second):
             for parameter in layer.parameters():
                 parameter.add_(1)

@@ -9,7 +9,7 @@ from support.outcomes import assert_ran_in_onednn, onednn_runs
 from support.pointwise import SOFTMAXES, Call, routed
 
 import primcache
-from primcache.core import library, native, settings
+from primcache.core import native, settings
 
 
 @pytest.fixture(autouse=True, params=["onednn", "fastest"])
@@ -27,7 +27,7 @@ def planned(calls=1):
     for event in recording.events:
         if settings.process.route == "onednn" or event.op == "conv2d":
             assert_ran_in_onednn(event)
-        elif not library.has_avx512():  # with which oneDNN keeps more functions
+        else:
             assert event.impl.startswith("primcache:"), event
         assert event.outcome != "fallback", event
 

@@ -9,7 +9,7 @@ from support.outcomes import ISAS, in_onednn
 
 import primcache
 from primcache.core import native, settings
-from primcache.kernels import processor
+from primcache.kernels import routing
 
 BAD = {
     "capacity": [-1, 1.0, True, "8", None, 2**31],
@@ -89,7 +89,7 @@ def test_onednn_capacity_is_set_and_given_back():
     assert native.onednn_capacity() == default
 
 
-def test_route_and_strict_decide_where_a_gapped_input_goes():
+def test_route_chooses_the_kernel_and_strict_does_not():
     gapped = torch.randn(8, 8)[:, ::2]
     with primcache.record() as recording:
         primcache.abs(gapped)
@@ -99,19 +99,17 @@ def test_route_and_strict_decide_where_a_gapped_input_goes():
     assert [event.impl.partition(":")[0] for event in recording.events] == [
         "primcache",
         "jit",
-        "jit",
+        "primcache",
     ]
 
 
-def test_max_isa_caps_our_kernels_and_code_that_never_ran_is_opt_in():
-    def chosen(cap, **options):
+def test_max_isa_only_lowers_the_instruction_set():
+    def chosen(cap):
         primcache.configure(max_isa=cap)
-        return settings.ISAS[processor.isa(**options)]
+        return routing.isa()
 
     assert [chosen(isa) for isa in ISAS] == list(ISAS)
-    assert chosen("avx512") == chosen(None, proven="avx512") == ISAS[-1]
-    assert chosen(None) == ISAS[:2][-1]
-    assert chosen("portable", proven="avx512") == "portable"
+    assert chosen("avx512") == chosen(None) == ISAS[-1]
 
 
 def test_strict_raises_before_anything_is_written_or_counted():

@@ -26,9 +26,9 @@ def test_thread_count_is_part_of_the_key_in_every_python_thread(route):
     assert recording.events[1].detail == "threads: 2 -> 1"
 
 
-@pytest.mark.parametrize("strict", [True, False])
-def test_plans_outlive_eviction_and_clear(strict):
-    primcache.configure(capacity=1, strict=strict)
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
+def test_plans_outlive_eviction_and_clear(route):
+    primcache.configure(capacity=1, route=route)
     before, done = primcache.stats(), threading.Event()
 
     def work(length):
@@ -59,7 +59,7 @@ def test_plans_outlive_eviction_and_clear(strict):
 
 
 def test_one_threads_nan_is_neither_lost_nor_given_to_another():
-    primcache.configure(strict=True)
+    primcache.configure(route="onednn", strict=True)
 
     def work(position):
         x = torch.randn(40_000)

@@ -25,7 +25,6 @@ _PRODUCTS = """
     is_dynamic = ctypes.CDLL("libgomp.so.1").omp_get_dynamic
     before = is_dynamic()
     actual = []
-    primcache.configure(max_isa="avx2")  # which asks for our products on any processor
     with primcache.record() as recording:
         for route in ("onednn", "fastest"):
             primcache.configure(route=route)

@@ -1,4 +1,4 @@
-"""A model's float32 linear layers and convolutions, by our own product."""
+"""A model's linear layers and convolutions, by our own product."""
 
 import math
 
@@ -16,11 +16,11 @@ from support.dense import (
     poisoned_results,
     sides,
 )
-from support.outcomes import ISAS, assert_ran_in_onednn, in_our_kernel, on_route
+from support.outcomes import ISAS, assert_ran_in_onednn, in_our_kernel, on_route, with_features
 from torch import nn
 
 import primcache
-from primcache.core import native
+from primcache.kernels import routing
 from primcache.models.layers.convolution import convolution
 from primcache.models.layers.linear import linear
 
@@ -29,7 +29,9 @@ isas = st.sampled_from(ISAS)
 
 @pytest.fixture(autouse=True)
 def our_products(monkeypatch):
-    monkeypatch.setattr("primcache.kernels.processor.multiplies_models", lambda: True)
+    """Also below AVX2, and with AMX."""
+    features = routing.features
+    monkeypatch.setattr(routing, "features", lambda: features() - {"AMX"} | {"AVX2"})
 
 
 def by_ours(function, *arguments, **options):
@@ -72,34 +74,54 @@ def test_a_rows_bits_depend_neither_on_the_threads_nor_on_other_rows(isa, sizes)
             assert_product(whole, "linear", input, weight.detach(), length=inner)
 
 
+layouts = st.sampled_from(
+    [
+        torch.clone,
+        misaligned,
+        lambda it: it.movedim(1, -1).contiguous().movedim(-1, 1),
+        lambda it: it.mT.contiguous().mT,
+        lambda it: it.repeat_interleave(2, -1)[..., ::2],
+        lambda it: F.pad(it, (0, 3))[..., :-3],
+    ]
+)
+
+
 @st.composite
 def convolutions(draw):
-    rank = draw(st.integers(1, 2))
+    rank = draw(st.sampled_from([1, 2, 2, 2, 3]))
 
     def each(low, high):
         return draw(st.tuples(*[st.integers(low, high)] * rank))
 
-    window, dilation = each(1, 4), each(1, 2)
+    window, dilation = each(1, draw(st.sampled_from([1, 4, 4]))), each(1, 2)
     is_same = draw(st.booleans())
-    stride, padding = ((1,) * rank, "same") if is_same else (each(1, 3), each(0, 2))
-    sizes = ((w - 1) * d + more for w, d, more in zip(window, dilation, each(1, 14), strict=True))
-    channels, outputs = draw(st.sampled_from([1, 3, 20, 50])), draw(st.sampled_from([32, 80]))
+    stride, padding = (
+        ((1,) * rank, "same") if is_same else (each(1, 3), each(0, 2 * draw(st.booleans())))
+    )
+    sizes = (
+        (w - 1) * d + more
+        for w, d, more in zip(window, dilation, each(1, 14 if rank < 3 else 4), strict=True)
+    )
+    channels, outputs = (
+        draw(st.sampled_from([1, 3, 20, 70])),
+        draw(st.sampled_from([32, 37, 80, 100])),
+    )
     input = torch.randn(draw(st.integers(1, 2)), channels, *sizes)
-    if draw(st.booleans()):
-        input = input.movedim(1, -1).contiguous().movedim(-1, 1)
-    return input, torch.randn(outputs, channels, *window), stride, padding, dilation
+    dtype = draw(st.sampled_from([torch.float32] * 3 + [torch.bfloat16, torch.float16]))
+    input = draw(layouts)(input[0].to(dtype) if draw(st.integers(0, 4)) == 4 else input.to(dtype))
+    return input, torch.randn(outputs, channels, *window).to(dtype), stride, padding, dilation
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@given(isas, convolutions(), st.booleans(), activations)
-def test_any_convolution(isa, drawn, has_residual, activation):
+@given(isas, convolutions(), st.none() | layouts, activations)
+def test_any_convolution(isa, drawn, residual_layout, activation):
     input, weight, *geometry = drawn
-    name, bias = f"conv{input.dim() - 2}d", torch.randn(len(weight))
+    name, bias = f"conv{weight.dim() - 2}d", torch.randn(len(weight)).to(weight.dtype)
     options = dict(zip(("stride", "padding", "dilation"), geometry, strict=True))
     plain = getattr(F, name)(input, weight, **options)
     fused = {
         "activation": activation,
-        "residual": torch.randn_like(plain) if has_residual else None,
+        "residual": residual_layout(torch.randn_like(plain)) if residual_layout else None,
     }
     with on_route(isa):
         actual = by_ours(convolution, input, nn.Parameter(weight), bias, (*geometry, 1), **fused)
@@ -120,12 +142,13 @@ def test_special_values_land_where_torch_has_them_with_no_repair(activation, spe
     assert (primcache.stats() - before).repairs == 0
 
 
-def test_a_new_size_builds_nothing():
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_a_new_size_builds_nothing(layout):
     model = nn.Sequential(nn.Conv2d(3, 32, 5, 2), nn.Conv2d(32, 24, 1, 2), nn.Linear(1, 9))
-    first, second, last = primcache.optimize(model.to(memory_format=torch.channels_last))
+    first, second, last = primcache.optimize(model.to(memory_format=layout))
 
     def serve(size):
-        images = torch.randn(1, 3, size, size + 7).contiguous(memory_format=torch.channels_last)
+        images = torch.randn(1, 3, size, size + 7).contiguous(memory_format=layout)
         return last(second(first(images)).reshape(-1, 1))
 
     with torch.no_grad():
@@ -150,23 +173,7 @@ def test_a_resized_call_of_other_features_is_still_refused():
         linear(torch.randn(6, 8), weight, bias, residual=torch.randn(7, 20))
 
 
-@pytest.mark.parametrize(
-    ("widest", "max_isa", "is_ours"),
-    [(0, None, False), (1, None, True), (2, None, False), (2, "portable", True)],
-)
-def test_they_are_ours_by_default_only_where_avx2_is_the_widest(
-    monkeypatch, request, widest, max_isa, is_ours
-):
-    monkeypatch.undo()
-    is_ours &= not request.config.getoption("--onednn-products")
-    real = native.PROCESSOR_ISA
-    monkeypatch.setattr("primcache.kernels.processor.isa", lambda proven=None: min(real, 1))
-    monkeypatch.setattr(native, "PROCESSOR_ISA", widest)
-    primcache.configure(max_isa=max_isa)
-    with torch.no_grad(), primcache.record() as recording:
+def test_below_avx2_they_are_onednns():
+    with with_features(), torch.no_grad(), primcache.record() as recording:
         linear(torch.randn(4, 8), nn.Parameter(torch.randn(8, 8)), None)
-    (event,) = recording.events
-    if is_ours:
-        assert event.impl == "primcache:product"
-    else:
-        assert_ran_in_onednn(event)
+    assert_ran_in_onednn(*recording.events)

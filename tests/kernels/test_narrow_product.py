@@ -21,28 +21,30 @@ from support.dense import (
     misaligned,
     poisoned_results,
 )
-from support.outcomes import ISAS, in_our_kernel, on_route
+from support.outcomes import ISAS, in_our_kernel, on_route, with_features
 
 import primcache
-from primcache.core import library, native
-from primcache.kernels import packed_onednn
+from primcache.core import native
 
 rows = st.integers(1, 9) | st.sampled_from([17, 70, 131])
 sizes = st.integers(1, 5) | st.sampled_from([16, 63, 64, 65, 130, 400])
 dtypes = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16])
-INT8_KERNELS = [*ISAS, "int8-onednn"]
+INT8_KERNELS = [
+    *ISAS,
+    *(f"{isa} vnni" for isa in ISAS if native.features(isa).has_byte_dot),
+    "int8-onednn",
+]
 
 
 @contextmanager
 def on_kernel(name, calls=1):
     """One build of our int8 kernel, or oneDNN's product, which gives the same sums without VNNI."""
-    is_ours = name in ISAS
-    with pytest.MonkeyPatch.context() as patch, on_route(name if is_ours else "fastest"):
-        patch.setattr(packed_onednn, "has_faster_instructions", lambda *_: not is_ours)
-        primcache.clear()
-        with in_our_kernel("int8" if is_ours else name, calls), poisoned_results():
-            yield
-    primcache.clear()
+    isa, _, vnni = name.partition(" ")
+    is_ours = isa in ISAS
+    features = with_features(*["VNNI"] * bool(vnni)) if is_ours else with_features("AMX")
+    kernel = in_our_kernel("int8" if is_ours else name, calls)
+    with on_route(isa if is_ours else "fastest"), features, kernel, poisoned_results():
+        yield
 
 
 @st.composite
@@ -156,24 +158,38 @@ def test_onednns_int8_product_builds_a_fixed_set_of_kernels_and_the_same_weights
     assert_same_bits(theirs.unpack(), ours.unpack())
 
 
-def has_bfloat16_instructions():
-    """oneDNN also runs bfloat16 on the first processors with AVX-512, but by emulation."""
-    return library.has_avx512() and library.loaded().isa not in ("avx512_core", "avx512_core_vnni")
+@given(dtypes.flatmap(layers))
+def test_every_int8_kernel_gives_the_same_bits(layer):
+    input, weight, bias, fused = layer
+    packed, results = primcache.pack(weight, precision="int8"), []
+    for kernel in INT8_KERNELS:
+        with on_kernel(kernel):
+            results.append(primcache.linear(input, packed, bias, residual=fused["residual"]))
+        assert_same_bits(results[-1], results[0])
+
+
+@pytest.mark.parametrize("uses_dot", sorted({False, native.features(None).has_bfloat16_dot}))
+@given(layers(torch.bfloat16))
+def test_a_bfloat16_layer_with_and_without_the_dot_product(uses_dot, layer):
+    input, weight, bias, fused = layer
+    features, packed = with_features(*["AVX512-BF16"] * uses_dot), primcache.pack(weight)
+    with on_route(ISAS[-1]), features, in_our_kernel("16-bit", 2), poisoned_results():
+        actual = primcache.linear(input, packed, bias, **fused)
+        last = {**fused, "residual": None if fused["residual"] is None else fused["residual"][-1]}
+        assert_same_bits(primcache.linear(input[-1], packed, bias, **last), actual[-1])
+    assert_product(
+        actual, "linear", input, weight, bias, length=input.shape[1], check_format=False, **fused
+    )
 
 
 @given(layers(torch.float32), st.sampled_from(ISAS))
 def test_bfloat16_is_the_float32_product_with_rounded_weights(layer, isa):
     input, weight, bias, fused = layer
     packed = primcache.pack(weight, precision="bfloat16")
-    with on_route(isa), primcache.record() as recording, poisoned_results():
+    with on_route(isa), in_our_kernel("16-bit"), poisoned_results():
         actual = primcache.linear(input, packed, bias, **fused)
     rounded = weight.bfloat16().float()
     assert torch.equal(packed.unpack(), rounded)
-    rounds_input = isa == "avx512" and has_bfloat16_instructions()
-    assert (
-        recording.events[0].impl == f"primcache:{'bfloat16-onednn' if rounds_input else '16-bit'}"
-    )
-    input = input.bfloat16().float() if rounds_input else input
     assert_product(
         actual, "linear", input, rounded, bias, length=input.shape[1], check_format=False, **fused
     )
@@ -211,7 +227,8 @@ def test_keeping_to_onednn_never_changes_the_precision(precision):
     assert [(event.outcome, event.reason) for event in recording.events] == [
         ("fallback", "unimplemented")
     ]
-    with primcache.override(strict=True), pytest.raises(primcache.FallbackError, match=precision):
+    refused = pytest.raises(primcache.FallbackError, match=precision)
+    with primcache.override(route="onednn", strict=True), refused:
         primcache.linear(input, packed)
 
 

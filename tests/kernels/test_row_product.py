@@ -1,7 +1,5 @@
 """Shape-free plans: a bounded set of kernels serves every row count."""
 
-import re
-
 import pytest
 import torch
 from support.comparison import assert_same_bits
@@ -15,7 +13,7 @@ from primcache.models.layers.linear import linear
 _SWEEPS = """
     import random, torch, primcache
 
-    primcache.configure(strict=True)
+    primcache.configure(route="onednn", strict=True)
     counts = random.Random(0).sample(range(1, 501), 500)
     inputs = torch.ones(500, 64)
     # The column counts differ, so that no sweep finds another's kernels.
@@ -61,25 +59,6 @@ def test_a_dynamic_call_gives_the_bits_of_a_cached_one(rows, form):
     for result in cached:
         assert_same_bits(result, dynamic)
     assert_product(dynamic, name, input, weight, length=100, **options)
-
-
-_MODEL_SWEEP = """
-    import torch, primcache
-
-    primcache.configure(strict=True)
-    torch.set_grad_enabled(False)
-    layer = primcache.optimize(torch.nn.Linear(64, 48))
-    for rows in range(1, 501):
-        layer(torch.ones(rows, 64))
-"""
-
-
-def test_500_row_counts_build_at_most_68_kernels_for_a_models_layer():
-    log = run_python(_MODEL_SWEEP, ONEDNN_VERBOSE="2").stdout
-    built = [line for line in log.splitlines() if ",create:cache_miss," in line]
-    # With AVX2's kernels, each row count up to 64 has its own, so that no rows are padded.
-    least = 64 if any(re.search(r",inner_product,\w+:avx2,", line) for line in built) else 1
-    assert least <= len(built) <= 68
 
 
 @pytest.mark.usefixtures("few_threads")

@@ -19,18 +19,25 @@ from support.dense import (
     sides,
     weight_for,
 )
-from support.outcomes import ISAS, assert_ran_in_onednn, on_route, onednn_runs
+from support.outcomes import ISAS, assert_ran_in_onednn, on_route, onednn_has_avx2
 from torch import nn
 
 import primcache
-from primcache.core import library
+from primcache.kernels import routing
 
 halves = st.sampled_from([torch.bfloat16, torch.float16])
 isas = st.sampled_from(ISAS)
 
 
+def is_onednns(dtype, name="widened"):
+    """A packed matrix is ours unless there is AMX."""
+    if name == "16-bit":
+        return dtype == torch.bfloat16 and "AMX" in routing.features()
+    return f"oneDNN's {str(dtype).removeprefix('torch.')}" in routing.features()
+
+
 def assert_ours_unless_onednn_has(event, dtype, name="widened"):
-    if onednn_runs(dtype):
+    if is_onednns(dtype, name):
         assert_ran_in_onednn(event)
     else:
         assert event.impl == f"primcache:{name}", event
@@ -96,12 +103,12 @@ def test_convolution(dtype, form, options, activation):
         actual = primcache.conv2d(input, given, bias, **options)
     (event,) = recording.events
     if event.reason == "reference-kernel":
-        assert not library.has_avx2(), "only below AVX2 does oneDNN lack a kernel for some of these"
+        assert not onednn_has_avx2(), "only below AVX2 does oneDNN lack a kernel for some of these"
         assert_matches(actual, by_torch("conv2d", input, weight, bias, **options))
         return
     assert_ours_unless_onednn_has(event, stored)
     assert_product(actual, "conv2d", input, weight, bias, length=channels * window**2, **options)
-    if given is not weight and not onednn_runs(stored):
+    if given is not weight and not is_onednns(stored):
         assert given.nbytes <= 2 * 64 * max(channels, 16) * window**2 * 4 / 3
 
 

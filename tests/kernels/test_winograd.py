@@ -1,4 +1,4 @@
-"""A model's 3x3 convolutions. Below AVX2, they run directly."""
+"""A model's 3x3 convolutions."""
 
 import math
 
@@ -9,21 +9,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.comparison import assert_same_format
 from support.dense import assert_same_specials, assert_within, by_torch, poisoned_results
-from support.outcomes import ISAS, assert_ran_in_onednn, in_onednn, in_our_kernel, on_route
+from support.outcomes import (
+    ISAS,
+    assert_ran_in_onednn,
+    in_our_kernel,
+    on_route,
+    with_features,
+)
 from torch import nn
 
 import primcache
-from primcache.core import library
 from primcache.models import registry
 from primcache.models.layers.convolution import convolution
 
 sizes = st.integers(3, 9) | st.sampled_from([14, 27])
-# A direct convolution with more padding has only a reference kernel on older processors.
-paddings = st.integers(0, 3 if library.has_avx2() else 1)
+paddings = st.integers(0, 3)
+
+
+@pytest.fixture(autouse=True)
+def on_any_processor():
+    with with_features("AVX2"):
+        yield
 
 
 def by_winograd():
-    return in_our_kernel("winograd") if library.has_avx2() else in_onednn()
+    return in_our_kernel("winograd")
 
 
 def convolve(input, weight, bias, padding, residual=None, activation=None):
@@ -34,7 +44,7 @@ def convolve(input, weight, bias, padding, residual=None, activation=None):
 
 @given(
     st.tuples(st.integers(1, 3), st.sampled_from([64, 80, 256]), sizes, sizes),
-    st.sampled_from([64, 128, 192, 256]),
+    st.sampled_from([64, 70, 128, 200, 256]),
     st.tuples(paddings, paddings),
     st.tuples(*[st.booleans()] * 4),
     st.sampled_from(ISAS),
@@ -57,6 +67,17 @@ def test_any_convolution_is_within_the_bound(shape, outputs, padding, options, i
     largest = F.max_pool2d(F.pad(input.abs(), [padding[1]] * 2 + [padding[0]] * 2), 3, 1)
     size = F.conv2d(largest, weight.abs().sum((2, 3), keepdim=True), bias.abs()) + residual.abs()
     assert_within(actual, exact, (9 * shape[1] + 2) * 2.0**-24 * size)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("isa", ISAS)
+def test_16_bits_are_rounded_once(isa, dtype):
+    shapes = (2, 80, 7, 9), (70, 80, 3, 3), (70,), (2, 70, 7, 9)
+    input, weight, bias, residual = (torch.randn(shape).to(dtype) for shape in shapes)
+    with on_route(isa):
+        actual = convolve(input, nn.Parameter(weight), bias, 1, residual, "gelu")
+        wide = nn.Parameter(weight.float()), bias.float(), 1, residual.float(), "gelu"
+        assert torch.equal(actual, convolve(input.float(), *wide).to(dtype))
 
 
 def test_is_as_accurate_as_eager():
@@ -85,12 +106,11 @@ def test_every_size_shares_one_packed_copy():
         assert 1 <= registry.packed_bytes([layer.weight]) / layer.weight.nbytes < 1.2
 
 
-@pytest.mark.parametrize("changes", [{"route": "onednn"}, {"strict": True}])
 @torch.no_grad()
-def test_is_off_where_only_onednn_may_run(changes):
+def test_is_off_where_only_onednn_may_run():
     layer, input = primcache.optimize(nn.Conv2d(64, 64, 3, padding=1)), torch.randn(1, 64, 9, 9)
     with by_winograd():
         expected = layer(input)
-    with primcache.override(**changes), primcache.record() as recording:
+    with primcache.override(route="onednn"), primcache.record() as recording:
         torch.testing.assert_close(layer(input), expected)
     assert_ran_in_onednn(*recording.events)

@@ -139,27 +139,25 @@ def test_overlapping_rows_and_odd_addresses(route):
         assert_attention(actual, Call(*(tensor.contiguous().clone() for tensor in unusual[:3])))
 
 
-@pytest.mark.parametrize(
-    ("isa", "call", "is_ours"),
-    [
-        ("avx2", plain(70, 70), True),
-        ("avx512_core", plain(70, 70), False),
-        ("avx512_core", plain(1, 70), True),
-        ("avx512_core", plain(9, 513), True),
-        ("avx512_core", plain(70, 70, is_causal=True), True),
-        ("avx512_core", plain(70, 70, dtype=torch.bfloat16), True),
-    ],
-)
-def test_whose_kernel_runs_by_default(monkeypatch, isa, call, is_ours):
-    primcache.configure(max_isa=None)
-    onednn = library.loaded()._replace(isa=isa)
-    monkeypatch.setattr(library, "loaded", lambda: onednn)
-    with primcache.record() as recording:
-        actual = call.ours()
-        assert_same_bits(attention(*call[:4], None, call.is_causal), actual)
-    assert [event.op for event in recording.events] == ["scaled_dot_product_attention", "attention"]
-    assert {event.impl == "primcache:attention" for event in recording.events} == {is_ours}
-    assert_attention(actual, call)
+def test_a_models_attention_is_the_public_one_under_another_name():
+    call = plain(70, 70)
+    with in_our_kernel("attention", 2) as recording:
+        assert_same_bits(attention(*call[:4], None, call.is_causal), call.ours())
+    assert [event.op for event in recording.events] == ["attention", "scaled_dot_product_attention"]
+
+
+@every_route
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(("keys", "small"), [(2, 1), (200, 0), (200, 199)])
+@pytest.mark.parametrize("score", [-88.0, -95.0])
+def test_a_subnormal_weight_counts_if_its_value_is_huge(route, queries, keys, small, score):
+    """Wherever its key stands: in a later block, it is the earlier sums that shrink so far."""
+    query, key, value = torch.ones(queries, 1), torch.full((keys, 1), -200.0), torch.zeros(keys, 1)
+    key[small], key[0 if small else -1], value[small] = score, 0, 3e38
+    with ran_on(route):
+        actual = primcache.scaled_dot_product_attention(query, key, value)
+    expected = torch.full_like(actual, 3e38 * math.exp(score))
+    torch.testing.assert_close(actual, expected, rtol=1.3e-6, atol=1e-5)
 
 
 def test_autocast_as_in_eager():

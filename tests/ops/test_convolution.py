@@ -196,7 +196,7 @@ def test_memory_levels_off_while_widths_keep_changing():
     program = """
         import resource, torch, primcache
 
-        primcache.configure(onednn_capacity=32, strict=True)
+        primcache.configure(onednn_capacity=32, route="onednn", strict=True)
         weight = torch.randn(32, 16, 3, 3)
         for start in (431, 231):
             for width in range(start, start - 200, -1):

@@ -133,19 +133,19 @@ def largest_error(result, input):
     return (result - F.layer_norm(input.double(), input.shape[-1:])).abs().max()
 
 
-@pytest.mark.parametrize("route", ["fastest", "onednn", "strict", *ISAS])
+@pytest.mark.parametrize("route", ["fastest", "onednn", *ISAS])
 @pytest.mark.parametrize("length", [100, 1024, 1025, 4099, 2**16 + 31, 2**20])
 def test_the_error_is_near_eagers_at_every_length(length, route, monkeypatch):
     """Adding one value over and over rounds the same way each time."""
     monkeypatch.delattr(torch, "isclose")  # without which no repair can put things right
-    chosen = primcache.override(strict=True) if route == "strict" else on_route(route)
+    chosen = on_route(route)
     two_values = 0.7 * torch.randint(2, (3, length))
     with chosen, primcache.record() as recording:
         for input in (two_values, two_values + 2, torch.randn(3, length)):
             eagers = max(largest_error(F.layer_norm(input, (length,)), input), 2.0**-23)
             assert largest_error(primcache.layer_norm(input, (length,)), input) <= 4 * eagers
     for event in recording.events:
-        if route in ("onednn", "strict"):
+        if route == "onednn":
             assert_ran_in_onednn(event)
         else:
             assert event.impl == "primcache:layer_norm"

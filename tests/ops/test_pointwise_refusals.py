@@ -45,7 +45,7 @@ INVALID = [
 ]
 
 
-@pytest.fixture(params=[{"route": "onednn"}, {"route": "fastest"}, {"strict": True}], ids=str)
+@pytest.fixture(params=[{"route": "onednn"}, {"route": "fastest"}], ids=str)
 def any_route(request):
     with primcache.override(**request.param):
         yield

@@ -179,7 +179,7 @@ def test_odd_addresses_autocast_and_the_route_that_has_no_kernel(name, second):
     with primcache.override(route="onednn"), primcache.record() as recording:
         assert_same_bits(ours(input, second, weight), eager(input, second, weight))
     assert [event.reason for event in recording.events] == ["unimplemented"]
-    with primcache.override(strict=True), pytest.raises(primcache.FallbackError):
+    with primcache.override(route="onednn", strict=True), pytest.raises(primcache.FallbackError):
         ours(input, second, weight)
 
 

@@ -13,7 +13,7 @@ PRELUDE = """
     from support.memory import room_for
     from support.workload import mixed_calls
 
-    primcache.configure(strict=True)
+    primcache.configure(route="onednn", strict=True)
     MIB = 2**20
 """
 

@@ -1,5 +1,6 @@
 """The interpreter exits while other threads are in the middle of calls."""
 
+import itertools
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ PROGRAM = """
     import torch
     import primcache
 
-    primcache.configure(strict={strict})
+    primcache.configure(route={route!r})
     x, weight = torch.randn(2, 1024, 1024)
     rows = [(x[:count], torch.empty(count, 1024)) for count in range(1, 200)]
 
@@ -51,15 +52,15 @@ def assert_exits_cleanly(**choices):
 
 @pytest.mark.parametrize("attempt", ATTEMPTS)
 @pytest.mark.parametrize(
-    ("work", "strict"),
-    [("products", True), ("hits", True), ("hits", False), ("builds", True), ("builds", False)],
+    ("work", "route"),
+    [("products", "onednn"), *itertools.product(["hits", "builds"], ["onednn", "fastest"])],
 )
-def test_exit_with_busy_daemon_threads(work, strict, attempt):
-    assert_exits_cleanly(work=work, strict=strict, daemon=True)
+def test_exit_with_busy_daemon_threads(work, route, attempt):
+    assert_exits_cleanly(work=work, route=route, daemon=True)
 
 
 def test_exit_waits_for_other_threads():
-    assert_exits_cleanly(work="builds", strict=True, daemon=False)
+    assert_exits_cleanly(work="builds", route="onednn", daemon=False)
 
 
 def test_a_real_abort_is_not_hidden():

@@ -84,7 +84,9 @@ def test_signals_of_ever_new_lengths():
 @pytest.mark.parametrize(("sizes", "capacity"), [(899, 32), pytest.param(10_000, 1024, marks=LONG)])
 @pytest.mark.parametrize("has_ours", [False, True])
 def test_a_compiled_model_is_level_over_image_sizes(has_ours, sizes, capacity, monkeypatch):
-    monkeypatch.setattr("primcache.kernels.processor.multiplies_models", lambda: has_ours)
+    monkeypatch.setattr(
+        "primcache.kernels.routing.features", lambda: {"AVX2"} if has_ours else set()
+    )
     torch.set_num_threads(1)
     primcache.configure(capacity=capacity, onednn_capacity=capacity)
     model = nn.Sequential()

@@ -26,8 +26,8 @@ EVICT_AND_LOOK_FOR_LEAKS = """
     def live_plans():
         return [value for value in gc.get_objects() if type(value) is native.Plan]
 
-    for strict in (False, True):
-        primcache.configure(strict=strict, capacity=4, bypass_dynamic="never")
+    for route in ("fastest", "onednn"):
+        primcache.configure(route=route, capacity=4, bypass_dynamic="never")
         with ThreadPoolExecutor(1) as pool:  # its stream and scratch memory must end with it
             pool.submit(work).result()
     assert primcache.stats().evictions > 20
@@ -60,10 +60,10 @@ def test_the_extension_is_instrumented():
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("rows", [1, 7, 131, 700])
-@pytest.mark.parametrize("strict", [True, False])
-def test_every_kind_of_plan_runs_clean(rows, threads, strict):
+@pytest.mark.parametrize("route", ["onednn", "fastest"])
+def test_every_kind_of_plan_runs_clean(rows, threads, route):
     torch.set_num_threads(threads)
-    primcache.configure(strict=strict, capacity=4)
+    primcache.configure(route=route, capacity=4)
     assert [call.name for call in mixed_calls(rows) if not call.is_right()] == []
 
 

@@ -94,4 +94,4 @@ def without_fallbacks(example):
     """Strict where oneDNN has the operator. Otherwise the block must make just that one call."""
     if example.name in NOT_IN_ONEDNN:
         return in_their_kernels([example])
-    return primcache.override(strict=True)
+    return primcache.override(route="onednn", strict=True)

@@ -1,16 +1,22 @@
 from contextlib import contextmanager
 
+import pytest
+
 import primcache
 from primcache.core import library, native, settings
+from primcache.kernels import routing
 from primcache.pytorch.tensors import dtype_of
 
-STREAM = "primcache:stream"
-ISAS = settings.ISAS[: native.PROCESSOR_ISA + 1]
+ISAS = settings.ISAS[: native.features(None).isa + 1]
 """The builds of our own kernels that this processor can run."""
 
 
 def onednn_runs(dtype):
     return library.runs(dtype_of(dtype))
+
+
+def onednn_has_avx2():
+    return library.loaded().isa not in ("sse41", "avx")
 
 
 def assert_ran_in_onednn(event):
@@ -50,17 +56,11 @@ def on_route(route):
         primcache.configure(max_isa=before)
 
 
-def can_stream():
-    """Below AVX2, oneDNN packs no weight in blocks, and runs every product itself."""
-    return library.has_avx2()
-
-
 @contextmanager
-def streamed(calls=1):
-    """Asserts that this many calls are streamed, and that oneDNN runs the other linears."""
-    with primcache.record() as recording:
-        yield recording
-    names = [event.impl for event in recording.events if event.op == "linear"]
-    assert len(names) >= calls, recording.events
-    assert all(names), recording.events
-    assert names.count(STREAM) == (calls if can_stream() else 0), names
+def with_features(*features):
+    """Routes calls as on a processor that has just these. The kernels need them to be there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(routing, "features", lambda: frozenset(features))
+        primcache.clear()
+        yield
+    primcache.clear()

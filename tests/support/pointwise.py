@@ -11,7 +11,6 @@ from support.comparison import assert_matches, in_float64, softmax_tolerances
 from support.outcomes import ISAS, assert_ran_in_onednn, on_route, onednn_runs
 
 import primcache
-from primcache.core import library
 from primcache.ops.table import PUBLIC
 from primcache.testing import strategies
 
@@ -26,12 +25,10 @@ DTYPES = FLOATS | st.sampled_from([torch.bool, torch.uint8, torch.int32, torch.i
 NUMBERS = st.sampled_from([2, -3, 0, 0.1, -2.5, True, 2**40 + 1, 7e4, 1e-50, 1e300]) | (
     strategies.special_values()
 )
-EVERY_ROUTE = ["onednn", "fastest", *(isa for isa in ISAS if isa != "avx2")]
+EVERY_ROUTE = ["onednn", "fastest", *ISAS[:-1]]
 """oneDNN, the default settings, and each other build of our kernels."""
 ROUTES = st.sampled_from(["onednn", "fastest", *EVERY_ROUTE])
 OWN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_COSTLY = ["gelu", "softplus", "elu", "mish", "sigmoid", "tanh", "exp", "log", "sqrt"]
-_MAY_STAY_IN_ONEDNN = _COSTLY if library.has_avx512() else []
 
 # Values that oneDNN takes, by the attribute's name in the operator table.
 _ATTRIBUTES = {
@@ -151,7 +148,7 @@ def routed(route, call, answer):
     if reasons:
         assert event.outcome == "fallback", event
         assert event.reason in reasons, event
-    elif route == "onednn" or (call.name in _MAY_STAY_IN_ONEDNN and event.impl.startswith("jit")):
+    elif route == "onednn":
         assert_ran_in_onednn(event)
     else:
         assert event.impl == f"primcache:{'softmax' if call.name in SOFTMAXES else 'pointwise'}"

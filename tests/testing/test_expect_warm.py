@@ -68,10 +68,10 @@ def test_new_shapes_that_build_nothing_pass():
 
 def test_a_new_row_count_on_a_shared_kernel_passes():
     primcache.configure(route="onednn")
-    weight = torch.randn(64, 64)
-    primcache.linear(torch.zeros(40, 64), weight)
+    weight = primcache.pack(torch.randn(64, 64))
+    primcache.linear(torch.zeros(41, 64), weight)
     with expect_warm() as recording:
-        primcache.linear(torch.zeros(41, 64), weight)
+        primcache.linear(torch.zeros(42, 64), weight)
     assert recording.events[0].outcome == "miss"
 
 

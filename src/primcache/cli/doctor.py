@@ -20,7 +20,7 @@ def doctor() -> None:
     try:
         from primcache.core import library, native, settings
         from primcache.core.dtypes import FLOATS
-        from primcache.kernels import processor
+        from primcache.kernels import routing
         from primcache.pytorch import control as control  # applies the settings
 
         onednn = library.loaded()
@@ -43,7 +43,8 @@ def doctor() -> None:
         "torch": torch.__version__,
         "library": f"oneDNN {onednn.version}, OpenMP, {onednn.path}",
         "ISA": onednn.isa,
-        "own kernels": f"{settings.ISAS[processor.isa()]}, in float32, bfloat16 and float16",
+        "own kernels": f"{routing.isa()}, in float32, bfloat16 and float16",
+        "features": ", ".join(sorted(routing.features())) or "none",
         "threads": torch.get_num_threads(),
         "dtypes": ", ".join([*dtypes, "float64 falls back"]),
         **_kernels(),

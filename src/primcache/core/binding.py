@@ -93,15 +93,13 @@ class Binding:
 
         # Not the exception itself, whose traceback would keep the caller's tensors in a cycle.
         refusal = None
-        for candidate in op.candidates:
+        for candidate in op.candidates(self.problem):
             try:
                 if candidate.name == "onednn":
                     if refusal and not library.runs(dtype):  # the widened call's is the true cause
                         continue
                     library.require(dtype)
                 elif keeps_to_onednn:
-                    continue
-                if not candidate.supports(self.problem):
                     continue
                 self._adopt(candidate)
             except Unsupported as unsupported:
@@ -120,6 +118,7 @@ class Binding:
             raise Unsupported("slower", "torch is faster for this operator and layout")
         op, operands, _, threads, _ = self.signature
         solution = self.solution = candidate.solve(self.problem)
+        solution.steps.threads = threads
         _require_sizes([stage.copy for stage in solution.stages if stage])
 
         # A refusal must come now: once a compiled model's run has begun, calls have been counted.

@@ -34,6 +34,8 @@ class Steps:
         self.watch: Watch = "nothing"
         self.slots: dict[int, Meta] = {}
         self.scratch_bytes = 0
+        self.threads = 1
+        """The most that our own steps use."""
 
     def add(self, step: Step) -> None:
         self.items.append(step)

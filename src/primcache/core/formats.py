@@ -9,7 +9,10 @@ from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32, INT8, DType
 from primcache.core.layout import Meta
 from primcache.core.primitive import LAID_OUT, Primitive
-from primcache.core.steps import RESULT, Convert, Copy, Matrix, Onednn, Pack, Place
+from primcache.core.steps import RESULT, Convert, Copy, Grid, Matrix, Onednn, Pack, Place
+
+_PANEL_COLUMNS = 16
+"""As in ``native/kernels/formats/matrix.hpp``, where each has four int8 in a row."""
 
 
 class WeightFormat(NamedTuple):
@@ -25,7 +28,6 @@ class WeightFormat(NamedTuple):
     matrix: Matrix | None = None
     """With `chosen_for`, its int8 values are in oneDNN's layout, and its tail follows them."""
     isa: int = 0
-    """For the steps that pack it, whose bytes it doesn't change."""
 
     @classmethod
     def chosen(cls, primitive: Primitive) -> WeightFormat:
@@ -33,9 +35,10 @@ class WeightFormat(NamedTuple):
         return cls(primitive.weights, primitive.threads, primitive._replace(choose_layout=True))
 
     @classmethod
-    def of_matrix(cls, matrix: Matrix, threads: int, isa: int = 0) -> WeightFormat:
+    def of_matrix(cls, matrix: Matrix, threads: int) -> WeightFormat:
+        """A filter's inputs go by the window's taps, and then by channel."""
         values = Meta.dense((matrix.columns, matrix.inner), FLOAT32)
-        return cls(values, threads, matrix=matrix, isa=isa)
+        return cls(values, threads, matrix=matrix)
 
     @property
     def laid_out_bytes(self) -> int:
@@ -48,6 +51,11 @@ class WeightFormat(NamedTuple):
             tail, total = native.matrix_bytes(self.matrix)
             return self.laid_out_bytes + total - tail if self.chosen_for else total
         return self.laid_out_bytes // 2 if self.narrowed else self.laid_out_bytes
+
+    @property
+    def in_panels(self) -> WeightFormat:
+        """The same matrix as our own products read it, whose bytes are the same everywhere."""
+        return self._replace(chosen_for=None)
 
     def is_like(self, other: WeightFormat) -> bool:
         """Whether a weight has the same bytes in both."""
@@ -65,9 +73,11 @@ class WeightFormat(NamedTuple):
     def transfer(self, plain: Meta, unpacks: bool) -> Steps:
         """Steps from `plain` in slot 0 to this format in the result, or the other way.
 
-        `plain` has the shape of `values`, and their dtype too unless there is a `matrix`.
+        `plain` has the shape of `values`, and their dtype too unless there is a `matrix`. For a
+        matrix in oneDNN's layout it is the bytes `in_panels`, so that nothing is rounded again.
         """
         steps = Steps()
+        steps.threads = self.threads
         place, packed = (RESULT, Place(0)) if unpacks else (Place(0), RESULT)
         steps.slot(place.slot, plain)
 
@@ -78,22 +88,26 @@ class WeightFormat(NamedTuple):
                 Onednn(backward, laid_out, loose) if unpacks else Onednn(forward, loose, laid_out)
             )
 
-        if self.matrix:
+        def copy(loose: Place, laid_out: Place, size: int, grid: Grid) -> None:
+            backward = Copy(laid_out, loose, size, Grid(grid.sizes, grid.result, grid.source))
+            steps.add(backward if unpacks else Copy(loose, laid_out, size, grid))
+
+        if self.matrix and self.chosen_for:
             tail, total = native.matrix_bytes(self.matrix)
-            own = steps.scratch(total) if self.chosen_for else packed
-            steps.add(Pack(self.isa, self.threads, self.matrix, own, place, plain, unpacks))
-            if self.chosen_for:
-                assert self.chosen_for.weights is not None
-                reorder(Meta.dense(self.chosen_for.weights.shape, INT8), own, packed)
-                tails = own.after(tail), packed.after(self.laid_out_bytes)
-                source, result = reversed(tails) if unpacks else tails
-                steps.add(Copy(source, result, total - tail))
+            length = native.rotated_size(self.matrix.inner)
+            panel, dense = _PANEL_COLUMNS * length, steps.scratch(tail)
+            sizes = tail // panel, _PANEL_COLUMNS, length // 4
+            copy(place, dense, 4, Grid(sizes, (panel, 4, 4 * _PANEL_COLUMNS), (panel, length, 4)))
+            reorder(Meta.dense((self.matrix.columns, length), INT8), dense, packed)
+            copy(place.after(tail), packed.after(self.laid_out_bytes), total - tail, Grid())
+        elif self.matrix:
+            steps.add(Pack(self.matrix, packed, place, plain, unpacks))
         elif self.narrowed:
             wide, count = steps.scratch(self.laid_out_bytes), self.laid_out_bytes // 4
             reorder(plain, place, wide)
             ends = (wide, FLOAT32), (packed, self.narrowed)
             first, last = reversed(ends) if unpacks else ends
-            steps.add(Convert(self.isa, self.threads, *first, *last, count))
+            steps.add(Convert(*first, *last, count))
         else:
             reorder(plain, place, packed)
         if unpacks:

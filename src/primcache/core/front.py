@@ -33,6 +33,7 @@ class _Loops(NamedTuple):
     axis: int
     metas: Sequence[Meta | None]
     """As the steps see them: the operands by slot, a new result, and any destination."""
+    reads_shapes: bool
     is_resizable: bool
     fixed_dims: int
 
@@ -185,12 +186,22 @@ def know(
         for slot, stage in enumerate(solution.stages):
             metas[slot] = stage.copy if stage else metas[slot]
         written = solution.computed or result
-        order = written.order
-        is_dense = written is result and result == Meta.dense(result.shape, result.dtype, order)
+        order = () if solution.reads_shapes else written.order
+        # Only a result that the operands broadcast to can be worked out natively.
+        is_dense = not solution.reads_shapes and written is result
+        is_dense = is_dense and result == Meta.dense(result.shape, result.dtype, order)
         is_resizable = is_dense and not any(solution.stages) and not flags and (out is None or fits)
         plan = binding.sizeless_plan = native.Plan(solution.steps)
         metas += written, out
-        loops = _Loops(plan, order, solution.axis, metas, is_resizable, solution.fixed_dims)
+        loops = _Loops(
+            plan,
+            order,
+            solution.axis,
+            metas,
+            solution.reads_shapes,
+            is_resizable,
+            solution.fixed_dims,
+        )
 
     facts = _Facts(
         flags,

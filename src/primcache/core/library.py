@@ -104,11 +104,6 @@ def runs(dtype: DType) -> bool:
     return dtype == FLOAT32 or bool(native.implementation(probe))
 
 
-def has_avx512() -> bool:
-    library = loaded()
-    return library is not None and library.isa.startswith(("avx512", "avx10"))
-
-
 def has_avx2() -> bool:
     """Whether oneDNN may use AVX2 or more."""
     library = loaded()

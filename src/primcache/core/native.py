@@ -11,16 +11,16 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import primcache._native as _native
+from primcache.core import settings
 from primcache.core.collector import Steps
-from primcache.core.dtypes import BOOL, FLOAT32, FLOATS, INT8, INT32, UINT8, DType
+from primcache.core.dtypes import BOOL, FLOATS, INT8, INT32, UINT8, DType
 from primcache.core.errors import Unsupported
 from primcache.core.layout import Meta
 from primcache.core.primitive import Algorithm, Primitive
-from primcache.core.steps import RESULT, Finish, Matrix, Typed
+from primcache.core.steps import RESULT, Finish, Matrix, Product, Typed
 
 ffi, lib = _native.ffi, _native.lib
 EXTENSION_PATH: str = _native.__file__
-PROCESSOR_ISA: int = lib.pc_processor_isa()
 
 _DTYPES = {
     dtype: getattr(lib, f"PC_{dtype.name.upper()}") for dtype in (*FLOATS, BOOL, INT8, UINT8, INT32)
@@ -35,6 +35,26 @@ class Library(NamedTuple):
     version: str
     isa: str
     kept_scratch_bytes: int
+
+
+class Features(NamedTuple):
+    """``pc_features``."""
+
+    isa: int
+    has_byte_dot: bool
+    has_bfloat16_dot: bool
+    is_emulated: bool
+
+
+def _cap(max_isa: settings.Isa | None) -> int:
+    return settings.ISAS.index(max_isa or settings.ISAS[-1])
+
+
+@cache
+def features(max_isa: settings.Isa | None) -> Features:
+    """What our kernels may use on this processor, under a cap."""
+    found = lib.pc_features_up_to(_cap(max_isa))
+    return Features(found.isa, *(bool(getattr(found, name)) for name in Features._fields[1:]))
 
 
 def error_for(status: int) -> Exception:
@@ -90,14 +110,6 @@ class Kernel:
     @property
     def weights_bytes(self) -> int:
         return int(lib.pc_kernel_weights_bytes(self.handle))
-
-    def column_blocks(self) -> Meta | None:
-        """Its packed float32 matrix as blocks by inner size by columns, if that is its layout."""
-        found = ffi.new("pc_tensor *")
-        _check(lib.pc_kernel_column_blocks(self.handle, found))
-        if not found.rank:
-            return None
-        return Meta(tuple(found.sizes[0:3]), tuple(found.strides[0:3]), FLOAT32)
 
     def has_layout_of(self, other: Kernel) -> bool:
         return bool(lib.pc_kernel_same_layout(self.handle, other.handle))
@@ -202,6 +214,8 @@ class Plan:
         ]
         slots = [steps.slots.get(slot) for slot in range(RESULT.slot + 1)]
         outline = (
+            _cap(settings.process.max_isa),
+            steps.threads,
             ffi.new("pc_scan[]", scans),
             len(scans),
             getattr(lib, f"PC_WATCH_{steps.watch.upper()}"),
@@ -242,10 +256,11 @@ def _primitive_struct(primitive: Primitive, layout: Kernel | None = None) -> Any
     return ffi.new("pc_primitive *", fields)
 
 
+_RECORDS = Algorithm, Finish, Matrix, Product, Typed
 _CONVERSIONS: dict[type, Any] = {
     str: str.encode,
     DType: _DTYPES.__getitem__,
     Meta: lambda meta: (_DTYPES[meta.dtype], len(meta.shape), meta.shape, meta.strides),
-    **dict.fromkeys((Algorithm, Finish, Matrix, Typed), lambda record: [*map(_field, record)]),
+    **dict.fromkeys(_RECORDS, lambda record: [*map(_field, record)]),
     Primitive: _primitive_struct,
 }

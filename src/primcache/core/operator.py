@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -50,6 +50,12 @@ class Problem(Protocol):
         """What, besides dtypes, attributes and dimension orders, sets a family of shapes apart."""
 
 
+def stored_dtype(problem: Problem) -> DType:
+    """That of its packed weight, if it has one, and otherwise its result's."""
+    weight = getattr(problem, "weight", None)
+    return weight.stored if isinstance(weight, Packed) else problem.result.dtype
+
+
 class Stage(NamedTuple):
     """A copy that torch makes of an operand, to hand a kernel a layout or dtype that it takes."""
 
@@ -83,6 +89,8 @@ class Solution(NamedTuple):
     only from the attributes, the dtypes, the dimensions of size 1, and the order and gaps of
     strides.
     """
+    reads_shapes: bool = False
+    """Whether sizeless steps go by each tensor's own shape, and not by loops over the result."""
     axis: int = -1
     """The dimension along which sizeless steps reduce, if any."""
     fixed_dims: int = 0
@@ -101,7 +109,6 @@ class Candidate(NamedTuple):
     """``onednn``, ``primcache:NAME`` for a kernel of our own, or ``torch`` where that is faster."""
     solve: Callable[[Any], Solution] | None
     """May raise `Unsupported`, which passes the problem on to the next candidate."""
-    supports: Callable[[Any], object] = lambda problem: True
 
 
 class Saved(NamedTuple):
@@ -140,8 +147,8 @@ class Operator:
     """torch's own computation."""
     problem: Callable[..., Problem]
     """Takes the thread count first. Raises `Unsupported` for whatever it isn't sure is valid."""
-    candidates: Sequence[Candidate]
-    """The first that supports a problem gets it."""
+    candidates: Callable[[Problem], Iterable[Candidate]]
+    """Its rows of the routing table. The first that doesn't refuse a problem gets it."""
     gradient: Gradient | None
     """None for an operator that only compiled models call, which has no public function."""
     casts_result: bool = True

@@ -10,6 +10,10 @@ from primcache.core.layout import Dims, Meta
 MOST_BYTES = 2**31 - 1
 """In one tensor: some of oneDNN's kernels keep byte offsets in 32 bits."""
 
+SERIAL_ELEMENTS = 8192
+SERIAL_MULTIPLICATIONS = 2**16
+"""Less work than this takes less time than waking the other threads."""
+
 RUN_TIME = -1
 """A size or stride that a kernel learns only when it runs."""
 
@@ -24,6 +28,10 @@ Kind = Literal[
     "max_pool",
     "reorder",
 ]
+
+
+def threads_for(work: int, threads: int, serial_below: int) -> int:
+    return 1 if work < serial_below else threads
 
 
 class Algorithm(NamedTuple):

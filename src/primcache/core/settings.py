@@ -45,7 +45,7 @@ class Settings:
 
     @property
     def keeps_to_onednn(self) -> bool:
-        return self.route == "onednn" or self.strict
+        return self.route == "onednn"
 
     @property
     def bits(self) -> int:
@@ -55,7 +55,7 @@ class Settings:
 # The values that the native route must know of, as `Setting` in native/runtime/policy.hpp has them.
 _BITS: Mapping[str, Mapping[object, int]] = {
     "route": {"onednn": 1},
-    "strict": {True: 2},
+    "strict": {},
     "bypass_inplace": {"never": 4, "ops": 8},
     "bypass_dynamic": {"always": 16, "never": 32},
     "capacity": {0: 64},
@@ -102,7 +102,7 @@ _RULES = {
         int,
     ),
     "max_isa": _Rule(
-        f"{' or '.join(map(repr, ISAS))}, or None for the default",
+        f"{' or '.join(map(repr, ISAS))}, or None for the widest",
         lambda value: value is None or _choice(*ISAS).allows(value),
         str.lower,
     ),

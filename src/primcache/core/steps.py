@@ -59,13 +59,14 @@ class Copy(NamedTuple):
     grid: Grid = Grid()
 
 
-class IndexedCopy(NamedTuple):
-    copy: Copy
-    indices: Place
-    length: int
-    limit: int
-    source_step: int
-    result_step: int
+class Concatenate(NamedTuple):
+    dim: int
+    itemsize: int
+
+
+class IndexCopy(NamedTuple):
+    dim: int
+    itemsize: int
 
 
 class Fill(NamedTuple):
@@ -84,20 +85,13 @@ class Mask(NamedTuple):
 
 
 class Attention(NamedTuple):
-    isa: int
-    threads: int
-    query: Meta
-    key: Meta
-    value: Meta
-    mask: Meta | None
-    result: Meta
+    dtype: DType
+    mask_dtype: DType
     scale: float
     is_causal: bool
 
 
 class RmsNorm(NamedTuple):
-    isa: int
-    threads: int
     source: Typed
     weight: Typed
     result: Typed
@@ -107,8 +101,6 @@ class RmsNorm(NamedTuple):
 
 
 class LayerNorm(NamedTuple):
-    isa: int
-    threads: int
     source: Typed
     weight: Place
     bias: Place
@@ -117,34 +109,20 @@ class LayerNorm(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    isa: int
-    threads: int
-    source: Meta
-    cos: Meta
-    sin: Meta
-    result: Meta
+    dtype: DType
 
 
 class GroupNorm(NamedTuple):
-    isa: int
-    threads: int
-    images: int
-    channels: int
-    positions: int
     groups: int
     is_channels_last: bool
     epsilon: float
     dtype: DType
     parameter_dtype: DType
-    source: Place
-    result: Place
     weight: Place
     bias: Place
 
 
 class Softmax(NamedTuple):
-    isa: int
-    threads: int
     source: Typed
     scale: Typed
     mask: Typed
@@ -153,8 +131,6 @@ class Softmax(NamedTuple):
 
 
 class Pointwise(NamedTuple):
-    isa: int
-    threads: int
     function: str
     parameters: tuple[float, ...]
     first: Typed
@@ -163,8 +139,6 @@ class Pointwise(NamedTuple):
 
 
 class Moments(NamedTuple):
-    isa: int
-    threads: int
     dtype: DType
     source: Place
     moments: Place
@@ -172,33 +146,7 @@ class Moments(NamedTuple):
     columns: int
 
 
-class Stream(NamedTuple):
-    isa: int
-    threads: int
-    blocks: Meta
-    columns: int
-    source: Place
-    result: Place
-    weights: Place
-    bias: Place
-    residual: Place
-
-
-class Winograd(NamedTuple):
-    isa: int
-    convolution: Primitive
-    kernel: Primitive
-    chunk: int
-    source: Place
-    result: Place
-    weights: Place
-    bias: Place
-    residual: Place
-
-
 class Convert(NamedTuple):
-    isa: int
-    threads: int
     source: Place
     source_dtype: DType
     result: Place
@@ -212,12 +160,9 @@ class Matrix(NamedTuple):
     dtype: DType
     columns: int
     inner: int
-    is_plain: bool = False
 
 
 class Pack(NamedTuple):
-    isa: int
-    threads: int
     matrix: Matrix
     packed: Place
     plain: Place
@@ -234,30 +179,23 @@ class Finish(NamedTuple):
     parameters: tuple[float, ...]
 
 
-class Windows(NamedTuple):
-    channels: int = 0
-    source: Dims = ()
-    result: Dims = ()
-    window: Dims = ()
-    strides: Dims = ()
-    dilations: Dims = ()
-    pad_before: Dims = ()
-
-
 class Product(NamedTuple):
-    isa: int
-    threads: int
-    rows: int
     matrix: Matrix
-    source: Place
-    weights: Place
     finish: Finish
-    windows: Windows = Windows()
+    uses_dot: bool
+
+
+class Convolution(NamedTuple):
+    product: Product
+    rank: int
+    window: Dims
+    strides: Dims
+    dilations: Dims
+    pad_before: Dims
+    by_winograd: bool
 
 
 class Quantize(NamedTuple):
-    isa: int
-    threads: int
     rows: int
     inner: int
     dtype: DType
@@ -267,8 +205,6 @@ class Quantize(NamedTuple):
 
 
 class Rescale(NamedTuple):
-    isa: int
-    threads: int
     rows: int
     matrix: Matrix
     sums: Place
@@ -277,6 +213,7 @@ class Rescale(NamedTuple):
     finish: Finish
 
 
-_Move = Copy | IndexedCopy | Fill | Mask | Convert | Pack
-_Kernel = Softmax | Rotary | Pointwise | Moments | Stream | Winograd | Product | Quantize | Rescale
-Step = Onednn | CheckMoments | _Move | _Kernel | Attention | LayerNorm | RmsNorm | GroupNorm
+_Move = Copy | Concatenate | IndexCopy | Fill | Mask | Convert | Pack
+_Product = Product | Convolution | Quantize | Rescale | Attention
+_Rows = Softmax | Rotary | Pointwise | Moments | LayerNorm | RmsNorm | GroupNorm
+Step = Onednn | CheckMoments | _Move | _Product | _Rows

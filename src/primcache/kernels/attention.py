@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from primcache.core import steps
 from primcache.core.collector import Steps
-from primcache.core.errors import require
-from primcache.core.layout import Dims, Meta, coalesce
+from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution
-from primcache.kernels import processor
-
-_OUTER_DIMS = 4
-"""Of each tensor in the step."""
 
 
 class Attention(NamedTuple):
@@ -55,37 +49,10 @@ class Attention(NamedTuple):
         ]
 
 
-def declare_slots(plan: Steps, metas: Sequence[Meta | None]) -> None:
-    for slot, meta in enumerate(metas):
-        plan.slot(slot, meta)
-
-
 def _by_our_kernel(problem: Attention) -> Solution:
-    views = problem.views()
-    present = [view for view in views if view]
-    outer = present[0].shape[:-2]
-    sizes, *strides = coalesce(outer, range(len(outer)), *(view.strides for view in present))
-    missing = _OUTER_DIMS - len(sizes)
-    require(missing >= 0, "the operands have too many outer dimensions that can't be merged")
-    merged = (
-        Meta((1,) * missing + sizes + shape[-2:], (0,) * missing + own + given[-2:], dtype)
-        for (shape, given, dtype), own in zip(present, strides, strict=True)
-    )
-    query, key, value, *mask, result = merged
-    step = steps.Attention(
-        processor.isa(),
-        problem.threads,
-        query,
-        key,
-        value,
-        mask[0] if mask else None,
-        result,
-        problem.scale,
-        problem.is_causal,
-    )
-    plan = Steps(step)
-    declare_slots(plan, problem[:5])
-    return Solution(plan)
+    dtype, mask_dtype = problem.result.dtype, (problem.mask or problem.result).dtype
+    step = steps.Attention(dtype, mask_dtype, problem.scale, problem.is_causal)
+    return Solution(Steps(step), is_sizeless=True, reads_shapes=True)
 
 
-OUR_KERNEL = Candidate("primcache:attention", _by_our_kernel)
+OURS = Candidate("primcache:attention", _by_our_kernel)

@@ -7,19 +7,23 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-from primcache.core import library, settings
 from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import BOOL, FLOAT32, LARGEST
 from primcache.core.errors import Unsupported
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution, Stage
-from primcache.core.primitive import MOST_BYTES, Algorithm, Primitive
+from primcache.core.primitive import (
+    MOST_BYTES,
+    SERIAL_MULTIPLICATIONS,
+    Algorithm,
+    Primitive,
+    threads_for,
+)
 from primcache.core.steps import RESULT, Copy, Fill, Grid, Mask, Onednn, Place
-from primcache.kernels import processor
-from primcache.kernels.attention import Attention, declare_slots
+from primcache.kernels.attention import Attention
 
-_FASTER_LENGTHS = range(2, 513)
-"""Of queries and keys, at which oneDNN's AVX-512 code beats the AVX2 build of our kernel."""
+_MOST_FOR_ALL_HEADS = 512
+"""With more queries or keys, the heads take turns."""
 
 # Lengths are padded to multiples of these, so that a new length seldom needs a new kernel.
 _QUERY_STEP, _KEY_STEP = 8, 16
@@ -60,7 +64,7 @@ def _add_round(steps: Steps, problem: Attention, parts: dict[int, _Part]) -> Non
     query, key, value = gather(parts[0], rows), gather(parts[1], columns), gather(parts[2], columns)
     wide, narrow = stack(rows, columns), stack(rows, value_width)
     work = wide.numel * width
-    threads = processor.threads_for(work, problem.threads, processor.SERIAL_MULTIPLICATIONS)
+    threads = threads_for(work, problem.threads, SERIAL_MULTIPLICATIONS)
     scores, transposed = steps.scratch(wide.span), stack(width, columns, order=(0, 2, 1))
     product = Primitive(
         "matmul", threads, stack(rows, width), wide, transposed, scale=problem.scale
@@ -112,7 +116,11 @@ def _stage_features(meta: Meta | None, count: int) -> Stage | None:
 
 def _stages(problem: Attention) -> tuple[Stage | None, ...]:
     *_, keys, width = problem.key.shape
-    return tuple(map(_stage_features, problem[:4], (width, width, problem.value.shape[-1], keys)))
+    counts = width, width, problem.value.shape[-1], keys
+    query, key, value, mask = map(_stage_features, problem[:4], counts)
+    if value is None and not problem.value.is_dense_in(problem.value.order):  # for its guard
+        value = Stage(Meta.dense(problem.value.shape, FLOAT32))
+    return query, key, value, mask
 
 
 def _by_onednn(problem: Attention) -> Solution:
@@ -123,9 +131,12 @@ def _by_onednn(problem: Attention) -> Solution:
     ]
     problem = Attention._make((*staged, result, *problem[5:]))
     steps = Steps()
-    declare_slots(steps, problem[:5])
+    for slot, meta in enumerate(problem[:5]):
+        steps.slot(slot, meta)
     # NaN or infinity among the scores, and a row with no key left, raise the flag in softmax.
     steps.watch = "decides"
+    # softmax flushes subnormal weights, which count beside a huge value.
+    steps.guard(Place(2), problem.value, Guard(-(2.0**64), 2.0**64))
     if problem.is_causal:  # eager never reads some of the hidden values
         steps.guard(RESULT, result, Guard(-LARGEST, LARGEST))
 
@@ -135,7 +146,7 @@ def _by_onednn(problem: Attention) -> Solution:
     if scores * _FLOAT > MOST_BYTES:
         raise Unsupported("too-large", f"{scores * _FLOAT} bytes of scores")
     most_members = max(1, _SCORES_AT_ONCE // (heads * scores))
-    most_heads = heads if max(queries, keys) <= _FASTER_LENGTHS[-1] or most_members > 1 else 1
+    most_heads = heads if max(queries, keys) <= _MOST_FOR_ALL_HEADS or most_members > 1 else 1
     rounds = *map(range, outer), range(0, members, most_members), range(0, heads, most_heads)
     most_scratch = 0
     for start in itertools.product(*rounds):
@@ -159,15 +170,4 @@ def _at_least_4d(meta: Meta) -> Meta:
     return Meta((1,) * missing + meta.shape, (0,) * missing + meta.strides, meta.dtype)
 
 
-def _is_faster(problem: Attention) -> bool:
-    onednn = library.loaded()
-    if not onednn or "avx512" not in onednn.isa or settings.process.max_isa:
-        return False
-    query, key, value = (meta.shape for meta in problem[:3])
-    is_plain = len(query) == 4 and key == value == (*query[:2], key[-2], query[3])
-    has_lengths = query[-2] in _FASTER_LENGTHS and key[-2] in _FASTER_LENGTHS
-    return is_plain and has_lengths and not problem.is_causal and not any(_stages(problem))
-
-
-WHERE_FASTER = Candidate("onednn", _by_onednn, _is_faster)
 ONEDNN = Candidate("onednn", _by_onednn)

@@ -7,9 +7,8 @@ from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import FLOAT32
 from primcache.core.layout import Meta, coalesce
 from primcache.core.operator import Candidate, Number, Operand, Solution, Stage
-from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.primitive import SERIAL_ELEMENTS, Algorithm, Primitive, threads_for
 from primcache.core.steps import NUMBER, RESULT, Onednn
-from primcache.kernels import pointwise, processor
 from primcache.kernels.pointwise import Function, Pointwise
 from primcache.kernels.quirks import NO_NAN
 
@@ -31,7 +30,7 @@ def _guards(name: str, scale: float) -> tuple[Guard | None, Guard | None]:
 def _by_onednn(problem: Pointwise) -> Solution:
     """oneDNN wants a first source like the result, and a second that is dense in the same order."""
     function, (first, second), result, threads = problem
-    threads = processor.threads_for(result.numel, threads, processor.SERIAL_ELEMENTS)
+    threads = threads_for(result.numel, threads, SERIAL_ELEMENTS)
     algorithm, (scale,) = Algorithm(f"binary_{function.name[:3]}"), function.parameters or (1.0,)
     swapped = function in _COMMUTING and not _is_like(first, result) and _is_like(second, result)
     if swapped:
@@ -75,4 +74,4 @@ def _is_like(operand: Operand, wanted: Meta) -> bool:
     return Meta(missing + operand.shape, missing + operand.strides, operand.dtype).matches(wanted)
 
 
-CANDIDATES = (pointwise.OURS, Candidate("onednn", _by_onednn))
+ONEDNN = Candidate("onednn", _by_onednn)

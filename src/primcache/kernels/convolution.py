@@ -11,9 +11,9 @@ from primcache.core.dtypes import DType
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Dims, Meta, channels_last_order, coalesce
 from primcache.core.operator import Packed, Solution, Stage
-from primcache.core.primitive import Primitive
+from primcache.core.primitive import SERIAL_ELEMENTS, SERIAL_MULTIPLICATIONS, Primitive, threads_for
 from primcache.core.steps import RESULT, Copy, Grid, Onednn, Place
-from primcache.kernels import processor, quirks
+from primcache.kernels import quirks
 from primcache.kernels.epilogue import Epilogue
 from primcache.kernels.pointwise import Function
 from primcache.kernels.row_product import RowProduct, WeightForm
@@ -72,7 +72,7 @@ class Filter(NamedTuple):
         work = result.numel * math.prod(self.weight_shape[1:])
         return Primitive(
             "convolution",
-            processor.threads_for(work, threads, processor.SERIAL_MULTIPLICATIONS),
+            threads_for(work, threads, SERIAL_MULTIPLICATIONS),
             Meta.dense(shape, self.dtype, order),
             result,
             self.weights(),
@@ -103,14 +103,11 @@ class Convolution(NamedTuple):
     threads: int
     activation: Function
     """The epilogue's, as our own kernels name it."""
+    residual: Meta | None
 
     @property
     def family(self) -> object:
         return self.filter.weight_shape, isinstance(self.weight, Packed)
-
-    @property
-    def has_one_dtype(self) -> bool:
-        return not isinstance(self.weight, Packed) or self.weight.stored == self.filter.dtype
 
     def primitive(self) -> Primitive:
         return self.filter.primitive(self.shape, self.epilogue, self.threads)
@@ -151,7 +148,7 @@ class Convolution(NamedTuple):
     def _transpose(self, source: Meta, order: Dims) -> Primitive:
         result = Meta.dense(source.shape, source.dtype, order)
         shape, before, after = coalesce(source.shape, range(3), source.strides, result.strides)
-        threads = processor.threads_for(source.numel, self.threads, processor.SERIAL_ELEMENTS)
+        threads = threads_for(source.numel, self.threads, SERIAL_ELEMENTS)
         dtype = source.dtype
         return Primitive("reorder", threads, Meta(shape, before, dtype), Meta(shape, after, dtype))
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from primcache.core import steps
 from primcache.core.collector import Steps
 from primcache.core.errors import require
-from primcache.core.layout import Dims, Meta, coalesce
+from primcache.core.front import MOST_LOOPS
+from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution
-from primcache.core.steps import RESULT, Copy, Grid, IndexedCopy, Place
-
-_LOOPS = len(Grid().sizes)
 
 
 class Concatenation(NamedTuple):
@@ -35,34 +34,17 @@ class IndexCopy(NamedTuple):
         return self.dim
 
 
-def _copy(source: Meta, origin: Place, strides: Dims, destination: Place) -> Copy:
-    itemsize, order = source.dtype.itemsize, range(len(source.shape))
-    loops = [*zip(*coalesce(source.shape, order, source.strides, strides), strict=True)]
-    adjacent = loops.pop()[0] if loops[-1][1:] == (1, 1) else 1
-    require(len(loops) <= _LOOPS, "too many dimensions can't be merged")
-    sizes, *steps = zip(*[(1, 0, 0)] * (_LOOPS - len(loops)), *loops, strict=True)
-    grid = Grid(sizes, *(tuple(step * itemsize for step in each) for each in steps))
-    return Copy(origin, destination, adjacent * itemsize, grid)
+def _solve(step: steps.Step, result: Meta) -> Solution:
+    require(len(result.shape) <= MOST_LOOPS, "too many dimensions")
+    return Solution(Steps(step), is_sizeless=True, reads_shapes=True)
 
 
 def _concatenate(problem: Concatenation) -> Solution:
-    parts, dim, result = problem
-    plan, place = Steps(), RESULT
-    for slot, part in enumerate(parts):
-        if part:
-            plan.add(_copy(part, Place(slot), result.strides, place))
-            place = place.after(part.shape[dim] * result.strides[dim] * result.dtype.itemsize)
-    return Solution(plan)
+    return _solve(steps.Concatenate(problem.dim, problem.result.dtype.itemsize), problem.result)
 
 
 def _copy_by_indices(problem: IndexCopy) -> Solution:
-    source, dim, result = problem
-    one = source._replace(shape=(*source.shape[:dim], 1, *source.shape[dim + 1 :]))
-    copy = _copy(one, Place(1), result.strides, RESULT)
-    steps = (meta.strides[dim] * meta.dtype.itemsize for meta in (source, result))
-    return Solution(
-        Steps(IndexedCopy(copy, Place(0), source.shape[dim], result.shape[dim], *steps))
-    )
+    return _solve(steps.IndexCopy(problem.dim, problem.result.dtype.itemsize), problem.result)
 
 
 CONCATENATE = Candidate("primcache:copy", _concatenate)

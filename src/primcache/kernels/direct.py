@@ -6,10 +6,10 @@ import functools
 
 from primcache.core import native
 from primcache.core.collector import Steps
-from primcache.core.errors import Unsupported
+from primcache.core.errors import Unsupported, require
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta, channels_last_order
-from primcache.core.operator import Candidate, Packed, Solution, stage_unless_matching
+from primcache.core.operator import Candidate, Packed, Solution, stage_unless_matching, stored_dtype
 from primcache.core.primitive import Algorithm, Primitive
 from primcache.core.steps import Onednn, Place
 from primcache.kernels import quirks
@@ -102,7 +102,10 @@ def _directly(problem: Convolution) -> Solution:
     return problem.solution(add_steps, stage, format)
 
 
-AS_PRODUCT = Candidate(
-    "onednn", _as_product, lambda it: it.has_one_dtype and it.filter.is_pointwise
-)
-DIRECT = Candidate("onednn", _directly, lambda it: it.has_one_dtype and not it.filter.is_pointwise)
+def _solve(problem: Convolution) -> Solution:
+    stored = stored_dtype(problem)
+    require(stored == problem.filter.dtype, f"oneDNN alone has no {stored} convolution here")
+    return _as_product(problem) if problem.filter.is_pointwise else _directly(problem)
+
+
+ONEDNN = Candidate("onednn", _solve)

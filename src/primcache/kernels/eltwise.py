@@ -11,9 +11,9 @@ from primcache.core.dtypes import LARGEST, SMALLEST_NORMAL
 from primcache.core.errors import require
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
-from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.primitive import SERIAL_ELEMENTS, Algorithm, Primitive, threads_for
 from primcache.core.steps import RESULT, Onednn
-from primcache.kernels import pointwise, processor, quirks
+from primcache.kernels import quirks
 from primcache.kernels.pointwise import Function, Pointwise
 from primcache.kernels.quirks import FINITE, NO_NAN
 
@@ -98,7 +98,7 @@ def _by_onednn(problem: Pointwise) -> Solution:
     if source.numel == 1 or not source.is_dense_in(range(len(source.shape))):
         guard = other_guard or guard
     steps, flat = Steps(), Meta.dense((source.numel,), result.dtype)
-    threads = processor.threads_for(source.numel, problem.threads, processor.SERIAL_ELEMENTS)
+    threads = threads_for(source.numel, problem.threads, SERIAL_ELEMENTS)
     eltwise, place = (
         Primitive("eltwise", threads, flat, flat, algorithm=algorithm),
         steps.slot(0, flat),
@@ -109,5 +109,4 @@ def _by_onednn(problem: Pointwise) -> Solution:
     return Solution(steps, (stage,), overwrites=() if stage else (0,))
 
 
-# Ours comes last too, for the parameters that oneDNN refuses.
-CANDIDATES = (pointwise.OURS_WHERE_FASTER, Candidate("onednn", _by_onednn), pointwise.OURS)
+ONEDNN = Candidate("onednn", _by_onednn)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from primcache.core.collector import Steps
-from primcache.core.dtypes import FLOAT32
+from primcache.core.dtypes import FLOAT32, DType
 from primcache.core.layout import Meta
 from primcache.core.primitive import Algorithm, Primitive
-from primcache.core.steps import Onednn, Place
+from primcache.core.steps import ABSENT, RESULT, Finish, Onednn, Place
+from primcache.kernels.pointwise import Function
 
 
 class Epilogue(NamedTuple):
@@ -16,6 +17,11 @@ class Epilogue(NamedTuple):
     scale: float = 1.0
     has_residual: bool = False
     activation: Algorithm = Algorithm()
+
+    def finish(self, dtype: DType, activation: Function) -> Finish:
+        """As our own kernels take it, with the activation by their name for it."""
+        bias = Place(2) if self.has_bias else ABSENT
+        return Finish(dtype, RESULT, bias, Place(3) if self.has_residual else ABSENT, *activation)
 
     def watch(self, steps: Steps) -> None:
         """Has a call repaired if it raised the invalid flag: clamps drop NaN, gelu drops inf."""

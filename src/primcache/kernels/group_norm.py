@@ -9,8 +9,7 @@ from primcache.core import steps
 from primcache.core.collector import Steps
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
-from primcache.core.steps import RESULT
-from primcache.kernels import processor
+from primcache.core.steps import ABSENT, Place
 
 
 class GroupNorm(NamedTuple):
@@ -29,30 +28,21 @@ class GroupNorm(NamedTuple):
 
 
 def _by_our_kernel(problem: GroupNorm) -> Solution:
-    source, weight, bias, groups, epsilon, result, threads = problem
-    images, channels, *sides = result.shape
-    positions = math.prod(sides)
+    source, weight, bias, groups, epsilon, result, _ = problem
+    _, channels, *sides = result.shape
     parameter = Meta.dense((channels,), (weight or bias or source).dtype)
-    plan, flat = Steps(), Meta.dense((result.numel,), result.dtype)
     step = steps.GroupNorm(
-        processor.isa(),
-        threads,
-        images,
-        channels,
-        positions,
         groups,
-        is_channels_last=positions == 1 or (channels > 1 and result.strides[1] == 1),
+        is_channels_last=math.prod(sides) == 1 or (channels > 1 and result.strides[1] == 1),
         epsilon=epsilon,
         dtype=result.dtype,
         parameter_dtype=parameter.dtype,
-        source=plan.slot(0, flat),
-        result=plan.slot(RESULT.slot, flat),
-        weight=plan.slot(1, weight and parameter),
-        bias=plan.slot(2, bias and parameter),
+        weight=Place(1) if weight else ABSENT,
+        bias=Place(2) if bias else ABSENT,
     )
-    plan.add(step)
     stages = (stage_unless_matching(meta, parameter) if meta else None for meta in (weight, bias))
-    return Solution(plan, (stage_unless_matching(source, result), *stages))
+    all_stages = stage_unless_matching(source, result), *stages
+    return Solution(Steps(step), all_stages, is_sizeless=True, reads_shapes=True)
 
 
-CANDIDATES = (Candidate("primcache:group_norm", _by_our_kernel),)
+OURS = Candidate("primcache:group_norm", _by_our_kernel)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from primcache.core import steps
 from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
+from primcache.core.errors import require
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution, Stage, stage_unless_matching
-from primcache.core.primitive import Primitive
+from primcache.core.primitive import SERIAL_ELEMENTS, Primitive, threads_for
 from primcache.core.steps import ABSENT, RESULT, CheckMoments, Moments, Onednn, Place, Typed
-from primcache.kernels import processor
 
 _MOST_SUMMED_BY_ONEDNN = 1024
 """It adds up a row in float32, with an error that grows in step with the row's length."""
@@ -42,11 +42,11 @@ def rows_stage(source: Meta, shape: Dims) -> Stage | None:
 
 
 def _by_our_kernel(problem: LayerNorm) -> Solution:
-    source, weight, bias, shape, epsilon, _, threads = problem
+    require(len(problem.result.shape) <= MOST_LOOPS, "too many dimensions")
+    source, weight, bias, shape, epsilon, *_ = problem
     row = Meta.dense(shape, (weight or bias or source).dtype)
     places = Place(1) if weight else ABSENT, Place(2) if bias else ABSENT
-    isa = processor.isa()
-    step = steps.LayerNorm(isa, threads, Typed(0, source.dtype), *places, row.dtype, epsilon)
+    step = steps.LayerNorm(Typed(0, source.dtype), *places, row.dtype, epsilon)
     parameters = (meta and stage_unless_matching(meta, row) for meta in (weight, bias))
     return Solution(
         Steps(step),
@@ -61,15 +61,15 @@ def _by_onednn(problem: LayerNorm) -> Solution:
     source, weight, bias, shape, epsilon, result, threads = problem
     rows, columns = math.prod(source.shape[: -len(shape)]), math.prod(shape)
     data, row = Meta.dense((rows, columns), source.dtype), Meta.dense((columns,), FLOAT32)
-    threads = processor.threads_for(source.numel, threads, processor.SERIAL_ELEMENTS)
+    threads = threads_for(source.numel, threads, SERIAL_ELEMENTS)
     scale, shift = weight and row, bias and row
     norm = Primitive("layer_norm", threads, data, data, scale, shift, epsilon=epsilon)
     plan = Steps()
     moments = plan.scratch(2 * rows * FLOAT32.itemsize)
     places = plan.slot(0, data), plan.slot(RESULT.slot, data)
     if columns > _MOST_SUMMED_BY_ONEDNN:
-        isa, norm = processor.isa(), norm._replace(reads_moments=True)
-        plan.add(Moments(isa, threads, source.dtype, places[0], moments, rows, columns))
+        norm = norm._replace(reads_moments=True)
+        plan.add(Moments(source.dtype, places[0], moments, rows, columns))
     plan.add(Onednn(norm, *places, plan.slot(1, scale), plan.slot(2, shift), moments=moments))
     # A float32 mean is too coarse for a row that lies far from zero.
     plan.add(CheckMoments(moments, rows, epsilon))
@@ -80,9 +80,5 @@ def _by_onednn(problem: LayerNorm) -> Solution:
     return Solution(plan, (stage_unless_matching(source, result), *wide))
 
 
-CANDIDATES = (
-    Candidate(
-        "primcache:layer_norm", _by_our_kernel, lambda it: len(it.result.shape) <= MOST_LOOPS
-    ),
-    Candidate("onednn", _by_onednn),
-)
+OURS = Candidate("primcache:layer_norm", _by_our_kernel)
+ONEDNN = Candidate("onednn", _by_onednn)

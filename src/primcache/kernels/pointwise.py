@@ -4,31 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from primcache.core import library, steps
+from primcache.core import steps
 from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32, DType
+from primcache.core.errors import require
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Number, Solution, Stage
 from primcache.core.steps import NUMBER, RESULT, Typed
-from primcache.kernels import processor
-
-_ONEDNN_WINS = (
-    "gelu",
-    "gelu_tanh",
-    "softplus",
-    "elu",
-    "mish",
-    "sigmoid",
-    "tanh",
-    "exp",
-    "log",
-    "sqrt",
-)
 
 
 class Function(NamedTuple):
-    """By its name in ``native/kernels/pointwise.cpp``."""
+    """By its name in ``native/kernels/rows/pointwise.cpp``."""
 
     name: str
     parameters: tuple[float, ...] = ()
@@ -57,15 +44,8 @@ class Pointwise(NamedTuple):
         return FLOAT32 if is_wide else self.result.dtype
 
 
-def _onednn_wins(problem: Pointwise) -> bool:
-    """On costly functions, where it has wider vectors and can read the operand as it lies."""
-    source, result = problem.operands[0], problem.result
-    as_it_lies = isinstance(source, Meta) and source.matches(result)
-    is_costly = problem.function.name in _ONEDNN_WINS
-    return is_costly and as_it_lies and library.has_avx512() and library.runs(result.dtype)
-
-
 def _by_our_kernel(problem: Pointwise) -> Solution:
+    require(len(problem.result.shape) <= MOST_LOOPS, "too many dimensions")
     operands = [Typed(), Typed()]
     stages: list[Stage | None] = [None] * len(problem.operands)
     for slot, operand in enumerate(problem.operands):
@@ -79,17 +59,10 @@ def _by_our_kernel(problem: Pointwise) -> Solution:
             stages[slot] = Stage(Meta.dense(operand.shape, dtype, operand.order))
     first, second = operands
     result = Typed(RESULT.slot, problem.result.dtype)
-    step = steps.Pointwise(
-        processor.isa(), problem.threads, *problem.function, first, second, result
-    )
+    step = steps.Pointwise(*problem.function, first, second, result)
     return Solution(
         Steps(step), tuple(stages), overwrites=(0, 1), is_sizeless=True, writes_any_strides=True
     )
 
 
-def _has_few_loops(problem: Pointwise) -> bool:
-    return len(problem.result.shape) <= MOST_LOOPS
-
-
-OURS = Candidate("primcache:pointwise", _by_our_kernel, _has_few_loops)
-OURS_WHERE_FASTER = OURS._replace(supports=lambda it: _has_few_loops(it) and not _onednn_wins(it))
+OURS = Candidate("primcache:pointwise", _by_our_kernel)

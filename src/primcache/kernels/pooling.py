@@ -8,9 +8,8 @@ from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import LARGEST
 from primcache.core.layout import Dims, Meta, channels_last_order
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
-from primcache.core.primitive import Primitive
+from primcache.core.primitive import SERIAL_ELEMENTS, Primitive, threads_for
 from primcache.core.steps import RESULT, Onednn
-from primcache.kernels import processor
 
 # oneDNN drops a NaN, and starts each maximum from the lowest finite number.
 _GUARD = Guard(low=-LARGEST)
@@ -33,11 +32,15 @@ def _channels_last(meta: Meta) -> Meta:
     return Meta.dense(meta.shape, meta.dtype, channels_last_order(4))
 
 
+def is_channels_first(problem: MaxPool) -> bool:
+    return not problem.source.matches(_channels_last(problem.source))
+
+
 def _by_onednn(problem: MaxPool) -> Solution:
     source, result = _channels_last(problem.source), _channels_last(problem.result)
     pooling = Primitive(
         "max_pool",
-        processor.threads_for(source.numel, problem.threads, processor.SERIAL_ELEMENTS),
+        threads_for(source.numel, problem.threads, SERIAL_ELEMENTS),
         source,
         result,
         window=problem.window,
@@ -54,7 +57,4 @@ def _by_onednn(problem: MaxPool) -> Solution:
     return Solution(steps, (stage_unless_matching(problem.source, source),), computed)
 
 
-CANDIDATES = (
-    Candidate("torch", None, lambda it: not it.source.matches(_channels_last(it.source))),
-    Candidate("onednn", _by_onednn),
-)
+ONEDNN = Candidate("onednn", _by_onednn)

@@ -6,13 +6,19 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from primcache.core.collector import Steps
-from primcache.core.dtypes import DType
 from primcache.core.errors import require
 from primcache.core.layout import Meta
-from primcache.core.operator import Candidate, Packed, Solution, Stage, stage_unless_matching
-from primcache.core.primitive import Primitive
-from primcache.core.steps import ABSENT, RESULT, Finish, Onednn, Place
-from primcache.kernels import processor, quirks
+from primcache.core.operator import (
+    Candidate,
+    Packed,
+    Solution,
+    Stage,
+    stage_unless_matching,
+    stored_dtype,
+)
+from primcache.core.primitive import SERIAL_MULTIPLICATIONS, Primitive, threads_for
+from primcache.core.steps import RESULT, Finish, Onednn, Place
+from primcache.kernels import quirks
 from primcache.kernels.pointwise import Function
 from primcache.kernels.row_product import RowProduct, WeightForm
 
@@ -32,20 +38,8 @@ class Rows(NamedTuple):
         return self.product.threads
 
     @property
-    def of_model(self) -> bool:
-        return self.weight is not None and self.weight.of_model
-
-    @property
-    def stored(self) -> DType:
-        return self.weight.stored if self.weight else self.result.dtype
-
-    @property
     def finish(self) -> Finish:
-        """The epilogue of a linear layer, as our own kernels take it."""
-        epilogue = self.product.epilogue
-        bias = Place(2) if epilogue.has_bias else ABSENT
-        residual = Place(3) if epilogue.has_residual else ABSENT
-        return Finish(self.product.dtype, RESULT, bias, residual, *self.activation)
+        return self.product.epilogue.finish(self.product.dtype, self.activation)
 
     def stages_with(self, source: Stage | None) -> tuple[Stage | None, ...]:
         slot = self.product.slots[0]
@@ -81,17 +75,14 @@ def weight_form(matrix: Meta) -> tuple[WeightForm, Stage | None]:
 
 
 def _rows_by_onednn(problem: Rows) -> Solution:
-    require(
-        problem.stored == problem.result.dtype, f"oneDNN alone has no {problem.stored} product here"
-    )
+    stored = stored_dtype(problem)
+    require(stored == problem.result.dtype, f"oneDNN alone has no {stored} product here")
     source, stage, format = problem.source, problem.source_stage, problem.product.format()
     as_it_lies = None
     if stage and len(source.shape) == 2 and source.is_dense_in((1, 0)) and not format:
         as_it_lies = problem.product._replace(source_by_column=True).shape_free()
     product = as_it_lies or problem.product.shape_free()
     assert product is not None
-    if problem.of_model:
-        product = product.of_model()
 
     steps = Steps()
     source_slot, _, _, residual_slot = product.slots
@@ -115,7 +106,7 @@ def _stacks_by_onednn(problem: Stacks) -> Solution:
     form, second_stage = weight_form(second)
     matmul = Primitive(
         "matmul",
-        processor.threads_for(result.numel * inner, threads, processor.SERIAL_MULTIPLICATIONS),
+        threads_for(result.numel * inner, threads, SERIAL_MULTIPLICATIONS),
         Meta.dense((count, rows, inner), dtype),
         Meta.dense((count, rows, columns), dtype),
         Meta.dense((count, inner, columns), dtype, (0, 2, 1) if form == "by column" else None),
@@ -129,5 +120,8 @@ def _stacks_by_onednn(problem: Stacks) -> Solution:
     )
 
 
-ROWS = Candidate("onednn", _rows_by_onednn, lambda problem: isinstance(problem, Rows))
-STACKS = Candidate("onednn", _stacks_by_onednn, lambda problem: isinstance(problem, Stacks))
+def _by_onednn(problem: Rows | Stacks) -> Solution:
+    return _rows_by_onednn(problem) if isinstance(problem, Rows) else _stacks_by_onednn(problem)
+
+
+ONEDNN = Candidate("onednn", _by_onednn)

@@ -6,7 +6,7 @@ from primcache.core import library, native
 from primcache.core.collector import Guard, Steps
 from primcache.core.dtypes import FLOAT32, LARGEST
 from primcache.core.layout import Meta
-from primcache.core.primitive import Primitive
+from primcache.core.primitive import Algorithm, Primitive
 from primcache.core.steps import Place
 
 FINITE = Guard(-LARGEST, LARGEST)
@@ -18,8 +18,9 @@ _MOST_KEPT_WIDTHS = 2048
 
 
 def lacks_fused_multiply_add() -> bool:
-    onednn = library.loaded()
-    return onednn is not None and onednn.isa in ("sse41", "avx")
+    row = Meta.dense((64,), FLOAT32)
+    probe = Primitive("eltwise", 1, row, row, algorithm=Algorithm("eltwise_exp"))
+    return native.implementation(probe).endswith((":sse41", ":avx"))
 
 
 def guard_odd_sum(steps: Steps, place: Place, source: Meta, inner: int) -> None:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from primcache.core import steps
 from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32
+from primcache.core.errors import require
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution, stage_unless_matching
 from primcache.core.steps import RESULT, Typed
-from primcache.kernels import processor
 from primcache.kernels.normalization import rows_stage
 
 
@@ -31,15 +31,14 @@ class RmsNorm(NamedTuple):
 
 
 def _by_our_kernel(problem: RmsNorm) -> Solution:
-    source, weight, shape, epsilon, style, result, threads = problem
+    require(len(problem.result.shape) <= MOST_LOOPS, "too many dimensions")
+    source, weight, shape, epsilon, style, result, _ = problem
     axis = len(source.shape) - len(shape)
     stages = [rows_stage(source, shape), None]
     weight_dtype = source.dtype if weight and weight.dtype == source.dtype else FLOAT32
     if weight:
         stages[1] = stage_unless_matching(weight, Meta.dense(shape, weight_dtype))
     step = steps.RmsNorm(
-        processor.isa(),
-        threads,
         Typed(0, source.dtype),
         Typed(1, weight_dtype) if weight else Typed(),
         Typed(RESULT.slot, result.dtype),
@@ -58,6 +57,4 @@ def _by_our_kernel(problem: RmsNorm) -> Solution:
     )
 
 
-CANDIDATES = (
-    Candidate("primcache:rms_norm", _by_our_kernel, lambda it: len(it.result.shape) <= MOST_LOOPS),
-)
+OURS = Candidate("primcache:rms_norm", _by_our_kernel)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from primcache.core import steps
 from primcache.core.collector import Steps
+from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Candidate, Solution
-from primcache.kernels import processor
 
-RANK = 4
+RANK = MOST_LOOPS
 """The highest that the kernel takes."""
 
 
@@ -27,14 +27,8 @@ class Rotary(NamedTuple):
 
 
 def _by_our_kernel(problem: Rotary) -> Solution:
-    rows = (1,) * (RANK - len(problem.result.shape)) + problem.result.shape[:-1]
-
-    def broadcast(meta: Meta) -> Meta:
-        shape = *rows, meta.shape[-1]
-        return Meta(shape, meta.strides_in(shape), meta.dtype)
-
-    step = steps.Rotary(processor.isa(), problem.threads, *map(broadcast, problem[:4]))
-    return Solution(Steps(step))
+    step = steps.Rotary(problem.result.dtype)
+    return Solution(Steps(step), is_sizeless=True, reads_shapes=True)
 
 
-CANDIDATES = (Candidate("primcache:rotary", _by_our_kernel),)
+OURS = Candidate("primcache:rotary", _by_our_kernel)

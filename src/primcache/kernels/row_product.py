@@ -14,20 +14,13 @@ from primcache.core.collector import Steps
 from primcache.core.dtypes import DType
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
-from primcache.core.primitive import RUN_TIME, Primitive
+from primcache.core.primitive import RUN_TIME, SERIAL_MULTIPLICATIONS, Primitive, threads_for
 from primcache.core.steps import Copy, Fill, Onednn, Place
-from primcache.kernels import processor
 from primcache.kernels.epilogue import Epilogue
 
 WHOLE_TILES = (2048, 512, 256, 128)
 LAST_TILES = (1, 2, *range(4, 64, 4), *range(64, 129, 8))
 """The rest of the rows are padded up to one of these, which wastes 3 rows in 70 on average."""
-
-EXACT_TILES = (*WHOLE_TILES, *range(64, 0, -1))
-"""These leave no rows to pad."""
-
-_MOST_BYTES_IN_EXACT_TILES = 3 * 2**20
-"""One more pass over a larger weight costs more than the copies that pad the rows."""
 
 _LAYOUT_ROWS = 128
 
@@ -35,10 +28,10 @@ WeightForm = Literal["packed", "by column", "by row"]
 """``by column`` is how `linear` stores its weight: each output's coefficients side by side."""
 
 
-def tiles(rows: int, whole: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
+def tiles(rows: int) -> Iterator[tuple[int, int, int]]:
     """The first row, the row count, and the kernel's row count of each tile."""
     start = 0
-    for size in whole:
+    for size in WHOLE_TILES:
         while rows - start >= size:
             yield start, size, size
             start += size
@@ -65,7 +58,7 @@ class RowProduct(NamedTuple):
     weights: WeightForm
     epilogue: Epilogue = Epilogue()
     source_by_column: bool = False
-    method: Literal["tiles", "exact tiles", "run-time rows", "one kernel"] = "tiles"
+    method: Literal["tiles", "run-time rows", "one kernel"] = "tiles"
     slots: tuple[int, int, int, int] = (0, 1, 2, 3)
     """Which operands are the source, the weights, the bias and the residual."""
     factors: tuple[DType, DType] | None = None
@@ -92,15 +85,6 @@ class RowProduct(NamedTuple):
             return self._replace(method="run-time rows")
         return None if self.source_by_column else self
 
-    def of_model(self) -> RowProduct:
-        """This packed product for a model, whose many calls repay a larger set of kernels."""
-        format = self.format()
-        is_small = self.inner * self.columns * self.dtype.itemsize <= _MOST_BYTES_IN_EXACT_TILES
-        # Exact tiles are known to pay only with these kernels.
-        if format and is_small and _implementation(format.chosen_for).endswith(":avx2"):
-            return self._replace(method="exact tiles")
-        return self
-
     def _primitive(self, rows: int) -> Primitive:
         (of_source, of_weights, dtype), columns, epilogue = (
             self._dtypes,
@@ -120,7 +104,7 @@ class RowProduct(NamedTuple):
         work = (self.rows if rows == RUN_TIME else rows) * self.inner * columns
         return Primitive(
             "inner_product" if self.weights == "packed" else "matmul",
-            processor.threads_for(work, self.threads, processor.SERIAL_MULTIPLICATIONS),
+            threads_for(work, self.threads, SERIAL_MULTIPLICATIONS),
             source,
             result,
             weights,
@@ -137,7 +121,7 @@ class RowProduct(NamedTuple):
         row = Meta.dense((self.columns,), self.dtype)
         bias = steps.slot(self.slots[2], row if self.epilogue.has_bias else None)
         self.epilogue.watch(steps)
-        if self.method not in ("tiles", "exact tiles"):
+        if self.method != "tiles":
             exact = self._primitive(self.rows)
             if self.method == "one kernel":
                 steps.add(Onednn(exact, source, result, weights, bias, residual))
@@ -155,8 +139,7 @@ class RowProduct(NamedTuple):
             steps.add(Fill(copy.after(rows * row_bytes), (size - rows) * row_bytes))
             return copy
 
-        whole = EXACT_TILES if self.method == "exact tiles" else WHOLE_TILES
-        for start, rows, size in tiles(self.rows, whole):
+        for start, rows, size in tiles(self.rows):
             reads = source.after(start * source_row)
             adds = residual.after(start * result_row)
             writes = final = result.after(start * result_row)

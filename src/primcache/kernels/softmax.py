@@ -12,9 +12,8 @@ from primcache.core.errors import require
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Meta
 from primcache.core.operator import Candidate, Solution, Stage, stage_unless_matching
-from primcache.core.primitive import Algorithm, Primitive
+from primcache.core.primitive import Algorithm, Primitive, threads_for
 from primcache.core.steps import NUMBER, RESULT, Onednn, Typed
-from primcache.kernels import processor
 
 # For a row with NaN or +inf, oneDNN gives one NaN and zeros, where torch gives all NaN.
 _GUARD = Guard(high=LARGEST, flagged=True)
@@ -39,6 +38,7 @@ class Softmax(NamedTuple):
 
 
 def _by_our_kernel(problem: Softmax) -> Solution:
+    require(len(problem.result.shape) <= MOST_LOOPS, "too many dimensions")
     stages: list[Stage | None] = [None, None, None]
 
     def operand(slot: int, meta: Meta) -> Typed:
@@ -48,8 +48,6 @@ def _by_our_kernel(problem: Softmax) -> Solution:
         return Typed(slot, problem.scores)
 
     step = steps.Softmax(
-        processor.isa(),
-        problem.threads,
         operand(_SOURCE, problem.source),
         Typed(NUMBER.slot) if problem.is_scaled else Typed(),
         operand(_MASK, problem.mask) if problem.mask else Typed(),
@@ -72,7 +70,7 @@ def _by_onednn(problem: Softmax) -> Solution:
     if problem.is_scaled or mask:
         require(problem.source.dtype == dtype, "oneDNN would round the scores otherwise")
     outer, size, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    threads = processor.threads_for(result.numel, problem.threads, _SERIAL_BELOW)
+    threads = threads_for(result.numel, problem.threads, _SERIAL_BELOW)
     algorithm = Algorithm("softmax_log" if problem.is_log else "softmax_accurate")
 
     def along_second_of(*sizes: int) -> Primitive:
@@ -111,7 +109,5 @@ def _by_onednn(problem: Softmax) -> Solution:
     return Solution(plan, stages, computed, overwrites=(_SOURCE,) if reads_source else ())
 
 
-CANDIDATES = (
-    Candidate("primcache:softmax", _by_our_kernel, lambda it: len(it.result.shape) <= MOST_LOOPS),
-    Candidate("onednn", _by_onednn),
-)
+OURS = Candidate("primcache:softmax", _by_our_kernel)
+ONEDNN = Candidate("onednn", _by_onednn)

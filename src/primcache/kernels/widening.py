@@ -1,46 +1,31 @@
 """16-bit operands through float32 kernels: widened on the way in, and rounded once on the way out.
 
-This serves the processors on which oneDNN has no code for a 16-bit type, and the convolutions whose
-weights alone are stored in one.
+This serves the processors on which oneDNN has no fast code for a 16-bit type, and the convolutions
+whose weights alone are stored in one.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from primcache.core import library
 from primcache.core.collector import Steps
 from primcache.core.dtypes import FLOAT32, HALVES, DType
 from primcache.core.layout import Meta
-from primcache.core.operator import Candidate, Packed, Solution
+from primcache.core.operator import Candidate, Solution, stored_dtype
 from primcache.core.steps import RESULT, Convert, Place, Step
-from primcache.kernels import processor
 
 _WEIGHT = 1
 """The slot of the one operand that may be packed."""
 
 
-def widened(*candidates: Candidate) -> Candidate:
-    """The first of `candidates` that supports a problem's float32 form, between conversions."""
-
-    def inner(problem: Any) -> Candidate | None:
-        dtype, stored = problem.result.dtype, _stored(problem)
-        if not (stored in HALVES and (stored != dtype or not library.runs(dtype))):
-            return None
-        wide = _in_float32(problem)
-        return next((each for each in candidates if each.supports(wide)), None)
+def widened(candidate: Candidate) -> Candidate:
+    """What `candidate` does for a problem's float32 form, between conversions."""
 
     def solve(problem: Any) -> Solution:
-        candidate = inner(problem)
-        assert candidate and candidate.solve  # noqa: PT018
+        assert candidate.solve
         return _converted(problem, candidate.solve(_in_float32(problem)))
 
-    return Candidate("primcache:widened", solve, inner)
-
-
-def _stored(problem: Any) -> DType:
-    weight = getattr(problem, "weight", None)
-    return weight.stored if isinstance(weight, Packed) else problem.result.dtype
+    return Candidate("primcache:widened", solve)
 
 
 def _in_float32(value: Any) -> Any:
@@ -54,17 +39,17 @@ def _in_float32(value: Any) -> Any:
 
 
 def _converted(problem: Any, wide: Solution) -> Solution:
-    steps, format, isa = Steps(), wide.format, processor.isa()
+    steps, format = Steps(), wide.format
     steps.watch, steps.scratch_bytes = wide.steps.watch, wide.steps.scratch_bytes
     if format:
-        format = format._replace(narrowed=_stored(problem), isa=isa)
+        format = format._replace(narrowed=stored_dtype(problem))
 
     copies: dict[int, Place] = {}
     last: list[Step] = []
     for slot, meta in sorted(wide.steps.slots.items()):
         dtype = problem.result.dtype
         if format and slot == _WEIGHT:
-            dtype, meta = _stored(problem), Meta.dense((format.laid_out_bytes // 4,), FLOAT32)
+            dtype, meta = stored_dtype(problem), Meta.dense((format.laid_out_bytes // 4,), FLOAT32)
         is_staged = slot < len(wide.stages) and wide.stages[slot]
         if is_staged or dtype not in HALVES:
             steps.slot(slot, meta)
@@ -73,9 +58,9 @@ def _converted(problem: Any, wide: Solution) -> Solution:
         copy = copies[slot] = steps.scratch(meta.span)
         count = meta.span // FLOAT32.itemsize
         if slot == RESULT.slot:
-            last.append(Convert(isa, problem.threads, copy, FLOAT32, *narrow, count))
+            last.append(Convert(copy, FLOAT32, *narrow, count))
         else:
-            steps.add(Convert(isa, problem.threads, *narrow, copy, FLOAT32, count))
+            steps.add(Convert(*narrow, copy, FLOAT32, count))
 
     def moved(field: Any) -> Any:
         is_moved = isinstance(field, Place) and field.slot in copies

@@ -15,8 +15,8 @@ from primcache.core.dtypes import BOOL, FLOAT32
 from primcache.core.errors import Unsupported, require
 from primcache.core.layout import Dims, Meta, broadcast_shape
 from primcache.core.operator import Gradient, Operand, Operator, Saved
-from primcache.kernels.attention import OUR_KERNEL, Attention
-from primcache.kernels.attention_onednn import ONEDNN, WHERE_FASTER
+from primcache.kernels import routing
+from primcache.kernels.attention import Attention
 from primcache.ops import arguments, fusion
 from primcache.ops.recomputation import gradients_of
 from primcache.pytorch import compat
@@ -131,7 +131,7 @@ SCALED_DOT_PRODUCT_ATTENTION = Operator(
     attributes={"scale": "float?", "is_causal": "bool", "enable_gqa": "bool"},
     reference=_by_torch,
     problem=_problem,
-    candidates=(WHERE_FASTER, OUR_KERNEL, ONEDNN),
+    candidates=routing.of("attention"),
     gradient=Gradient(_backward, reads=((0, 1, 2, 3),) * 4),
 )
 ATTENTION = replace(

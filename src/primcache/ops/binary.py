@@ -14,7 +14,7 @@ from primcache.core.dtypes import BOOL, DType
 from primcache.core.errors import require
 from primcache.core.layout import Meta, broadcast_shape, elementwise_result
 from primcache.core.operator import Gradient, Number, Operand, Operator, Saved
-from primcache.kernels.binary import CANDIDATES
+from primcache.kernels import routing
 from primcache.kernels.pointwise import Function, Pointwise
 from primcache.ops import arguments
 from primcache.pytorch.arrays import Array, Kind
@@ -118,7 +118,7 @@ def _binary(
         attributes=attributes,
         reference=with_keyword if attributes else function,
         problem=problem,
-        candidates=CANDIDATES,
+        candidates=routing.of("binary"),
         gradient=gradient,
         overloads={} if name in ("maximum", "minimum") else {"Scalar": ("Tensor", "Scalar")},
     )

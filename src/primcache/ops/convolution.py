@@ -23,23 +23,14 @@ from primcache.core.operator import (
     Stage,
     stage_unless_matching,
 )
+from primcache.kernels import routing
 from primcache.kernels.convolution import Convolution, Filter
-from primcache.kernels.direct import AS_PRODUCT, DIRECT
-from primcache.kernels.planar import PLANAR
-from primcache.kernels.widening import widened
-from primcache.kernels.window_product import WINDOW_PRODUCT
-from primcache.kernels.winograd import WINOGRAD
 from primcache.ops import arguments, fusion
 from primcache.ops.arguments import integer, integers
 from primcache.pytorch import compat
 from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.packing import PackedWeight
 from primcache.pytorch.tensors import dtype_of, empty
-
-_CANDIDATES = (
-    widened(WINOGRAD, PLANAR, AS_PRODUCT, DIRECT),
-    *(WINOGRAD, PLANAR, WINDOW_PRODUCT, AS_PRODUCT, DIRECT),
-)
 
 
 def _each(rank: int, values: Sequence[int]) -> Dims:
@@ -156,6 +147,7 @@ def _problem(
         as_given(result),
         threads,
         fusion.function_of(attributes[-1]),
+        None if residual is None else arguments.tensor(residual),
     )
 
 
@@ -218,7 +210,7 @@ def _operator(rank: int) -> Operator:
         },
         reference=reference,
         problem=partial(_problem, rank),
-        candidates=_CANDIDATES,
+        candidates=routing.of("convolutions"),
         gradient=Gradient(backward, reads=((0, 1),) * 3),
         reads_flags=True,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from primcache.core.errors import require
 from primcache.core.layout import Dims, Meta, broadcast_shape, elementwise_result
-from primcache.core.operator import Candidate, Operand, Operator, Problem
-from primcache.kernels import copies, pointwise, rotary
+from primcache.core.operator import Operand, Operator, Problem
+from primcache.kernels import copies, rotary, routing
 from primcache.kernels.pointwise import Function, Pointwise
 from primcache.ops import arguments, fusion
 
@@ -24,9 +24,10 @@ def _operator(
     operands: tuple[str, ...],
     reference: Callable[..., Tensor],
     problem: Callable[..., Problem],
-    candidates: Sequence[Candidate],
+    rows: str,
     **attributes: str,
 ) -> Operator:
+    candidates = routing.of(rows)
     return Operator(name, "decoder", operands, attributes, reference, problem, candidates, None)
 
 
@@ -116,24 +117,20 @@ def _index_copy_problem(
     return copies.IndexCopy(source, dim, Meta.dense(shape, dtype))
 
 
-ROTARY = _operator(
-    "rotary", ("input", "cos", "sin"), _rotary_by_torch, _rotary_problem, rotary.CANDIDATES
-)
+ROTARY = _operator("rotary", ("input", "cos", "sin"), _rotary_by_torch, _rotary_problem, "rotary")
 """Turns as many features as cos has, the first half with the second, and keeps the rest."""
 GATE = _operator(
-    "gate", ("input", "other"), _gate_by_torch, _gate_problem, [pointwise.OURS], activation="str"
+    "gate", ("input", "other"), _gate_by_torch, _gate_problem, "gate and scale", activation="str"
 )
-SCALE = _operator("scale", ("input",), torch.mul, _scale_problem, [pointwise.OURS], factor="float")
-CAT = _operator(
-    "cat", ("first?", "second"), _cat_by_torch, _cat_problem, [copies.CONCATENATE], dim="int"
-)
+SCALE = _operator("scale", ("input",), torch.mul, _scale_problem, "gate and scale", factor="float")
+CAT = _operator("cat", ("first?", "second"), _cat_by_torch, _cat_problem, "cat", dim="int")
 """Without its first operand, it makes a contiguous copy."""
 INDEX_COPY = _operator(
     "index_copy",
     ("index", "source"),
     lambda index, source, dim, shape: source.new_empty(shape).index_copy_(dim, index, source),
     _index_copy_problem,
-    [copies.COPY_BY_INDICES],
+    "index_copy",
     dim="int",
     shape="SymInt[]",
 )

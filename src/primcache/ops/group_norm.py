@@ -12,7 +12,8 @@ from primcache.core.dtypes import FLOAT32
 from primcache.core.errors import Unsupported, require
 from primcache.core.layout import Meta
 from primcache.core.operator import Gradient, Operand, Operator, Saved
-from primcache.kernels.group_norm import CANDIDATES, GroupNorm
+from primcache.kernels import routing
+from primcache.kernels.group_norm import GroupNorm
 from primcache.ops import arguments
 from primcache.ops.normalization import in_suggested_format, require_epsilon
 from primcache.ops.recomputation import gradients_of
@@ -65,7 +66,7 @@ GROUP_NORM = Operator(
         input, groups, weight, bias, eps
     ),
     problem=_problem,
-    candidates=CANDIDATES,
+    candidates=routing.of("group_norm"),
     gradient=Gradient(_backward, reads=((0, 1),) * 3),
 )
 OPERATORS = (GROUP_NORM,)

@@ -14,7 +14,8 @@ from primcache.core.errors import Unsupported, require
 from primcache.core.layout import Dims, Meta, channels_last_order, elementwise_result
 from primcache.core.operator import Gradient, Operand, Operator, Saved
 from primcache.kernels import rms_norm as rms_kernel
-from primcache.kernels.normalization import CANDIDATES, LayerNorm
+from primcache.kernels import routing
+from primcache.kernels.normalization import LayerNorm
 from primcache.ops import arguments
 from primcache.ops.arguments import integers
 from primcache.ops.recomputation import gradients_of
@@ -73,7 +74,7 @@ LAYER_NORM = Operator(
     attributes={"normalized_shape": "SymInt[]", "eps": "float"},
     reference=lambda input, weight, bias, shape, eps: F.layer_norm(input, shape, weight, bias, eps),
     problem=_problem,
-    candidates=CANDIDATES,
+    candidates=routing.of("layer_norm"),
     gradient=Gradient(_backward, reads=((0, 1, 2),) * 3),
 )
 
@@ -111,7 +112,7 @@ RMS_NORM = Operator(
     attributes={"normalized_shape": "SymInt[]", "eps": "float?"},
     reference=_rms_by_torch,
     problem=_rms_problem,
-    candidates=rms_kernel.CANDIDATES,
+    candidates=routing.of("rms_norm"),
     gradient=Gradient(_rms_backward, reads=((0, 1),) * 2),
 )
 
@@ -153,7 +154,7 @@ MODEL_RMS_NORM = Operator(
     attributes={"eps": "float?", "style": "str"},
     reference=_model_rms_by_torch,
     problem=_model_rms_problem,
-    candidates=rms_kernel.CANDIDATES,
+    candidates=routing.of("rms_norm"),
     gradient=None,
 )
 """RMS norm over the last dimension, rounded as the models of transformers spell it out."""

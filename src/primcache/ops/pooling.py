@@ -11,7 +11,8 @@ from primcache.core.dtypes import FLOAT32
 from primcache.core.errors import Unsupported, require
 from primcache.core.layout import Dims, Meta, channels_last_order
 from primcache.core.operator import Operand, Operator
-from primcache.kernels.pooling import CANDIDATES, MaxPool
+from primcache.kernels import routing
+from primcache.kernels.pooling import MaxPool
 from primcache.ops import arguments
 from primcache.pytorch import compat
 from primcache.pytorch.tensors import empty
@@ -37,7 +38,7 @@ MAX_POOL = Operator(
     attributes={"kernel_size": "SymInt[]", "stride": "SymInt[]", "padding": "SymInt[]"},
     reference=F.max_pool2d,
     problem=_problem,
-    candidates=CANDIDATES,
+    candidates=routing.of("max_pool2d"),
     gradient=None,
 )
 OPERATORS = (MAX_POOL,)

@@ -21,12 +21,10 @@ from primcache.core.operator import (
     Stage,
     stage_unless_matching,
 )
-from primcache.kernels import packed_onednn, packed_product
+from primcache.kernels import routing
 from primcache.kernels.epilogue import Epilogue
-from primcache.kernels.products import ROWS, STACKS, Rows, Stacks, weight_form
+from primcache.kernels.products import Rows, Stacks, weight_form
 from primcache.kernels.row_product import RowProduct, WeightForm
-from primcache.kernels.row_stream import STREAM
-from primcache.kernels.widening import widened
 from primcache.ops import arguments, fusion
 from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.compat import is_any_autocast_enabled
@@ -202,7 +200,7 @@ MATMUL = Operator(
     attributes={},
     reference=torch.matmul,
     problem=_matmul_problem,
-    candidates=(widened(ROWS, STACKS), ROWS, STACKS),
+    candidates=routing.of("products"),
     gradient=_EACH_READS_THE_OTHER,
     casts_result=False,
 )
@@ -213,7 +211,7 @@ BMM = Operator(
     attributes={},
     reference=torch.bmm,
     problem=_bmm_problem,
-    candidates=(widened(STACKS), STACKS),
+    candidates=routing.of("products"),
     gradient=_EACH_READS_THE_OTHER,
     casts_result=False,
 )
@@ -226,7 +224,7 @@ ADDMM = Operator(
         input, mat1, mat2, beta=beta, alpha=alpha
     ),
     problem=_addmm_problem,
-    candidates=(widened(ROWS), ROWS),
+    candidates=routing.of("products"),
     gradient=Gradient(_addmm_backward, reads=((), (2,), (1,))),
     casts_result=False,
 )
@@ -237,7 +235,7 @@ LINEAR = Operator(
     attributes={"activation": "str?"},
     reference=_linear_reference,
     problem=_linear_problem,
-    candidates=(*packed_onednn.CANDIDATES, *packed_product.CANDIDATES, STREAM, widened(ROWS), ROWS),
+    candidates=routing.of("products"),
     gradient=Gradient(_linear_backward, reads=((1,), (0,))),
     casts_result=False,
 )

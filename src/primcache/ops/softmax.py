@@ -14,7 +14,8 @@ from primcache.core.dtypes import BOOL, DType
 from primcache.core.errors import require
 from primcache.core.layout import Meta, broadcast_shape
 from primcache.core.operator import Gradient, Number, Operand, Operator, Saved
-from primcache.kernels.softmax import CANDIDATES, Softmax
+from primcache.kernels import routing
+from primcache.kernels.softmax import Softmax
 from primcache.ops import arguments
 from primcache.ops.arguments import integer
 from primcache.pytorch.arrays import Array, Kind
@@ -86,7 +87,7 @@ def _operator(name: str) -> Operator:
         attributes={"dim": "int", "dtype": "ScalarType?"},
         reference=reference,
         problem=partial(_problem, name == "log_softmax"),
-        candidates=CANDIDATES,
+        candidates=routing.of("softmax"),
         gradient=Gradient(formula, reads=((1, 2), (0, 2)), reads_result=True),
         casts_result=False,
         overloads={"default": ("Tensor", "", ""), "masked": ("Tensor", "Scalar?", "Tensor?")},

@@ -11,7 +11,7 @@ from torch import Tensor
 from primcache.core.errors import require
 from primcache.core.layout import elementwise_result
 from primcache.core.operator import Gradient, Operand, Operator, Saved
-from primcache.kernels import eltwise, pointwise
+from primcache.kernels import pointwise, routing
 from primcache.ops import arguments
 from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.dispatch import call
@@ -68,7 +68,7 @@ def unary(
         attributes=parameters or {},
         reference=reference,
         problem=problem,
-        candidates=eltwise.CANDIDATES,
+        candidates=routing.of("unary"),
         gradient=Gradient(formula, ((0,),) if reads == "input" else (), reads == "result"),
         casts_result=casts_result,
     )

@@ -70,7 +70,7 @@ def fall_back(
             refuse_out_with_gradient(op, operands, out)
     if settings.current().strict:
         reason = f"{refusal[0]} ({refusal[1]})" if refusal[1] else refusal[0]
-        raise FallbackError(f"{op.name}: expected to run in oneDNN, got a fallback: {reason}")
+        raise FallbackError(f"{op.name}: expected to run a kernel, got a fallback: {reason}")
     if out is not None:
         result = out.copy_(result) if has_shape else destination.deliver(out, result)
     plans.count_fallback(refusal[0])

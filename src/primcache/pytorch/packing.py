@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from primcache.core import native
-from primcache.core.dtypes import BFLOAT16, FLOATS, INT8
+from primcache.core.dtypes import BFLOAT16, FLOATS, INT8, UINT8
 from primcache.core.formats import WeightFormat
 from primcache.core.front import front
 from primcache.core.layout import Meta
@@ -145,13 +145,19 @@ class PackedWeight:
                 if not self._is_frozen:
                     self._layouts.pop(format.threads, None)
                 start = time.perf_counter()
-                buffer = _packed(self._read_source(), format)
+                buffer = self._pack(format)
                 if listeners.active:
                     ms = (time.perf_counter() - start) * 1e3
                     extras.leave(format, extras.Extra(ms, self._why_packed(held is not None)))
             self._layouts[format.threads] = format, buffer
             self._layouts.pop(_UNUSED, None)
         return buffer
+
+    def _pack(self, format: WeightFormat) -> Tensor:
+        """Rounding to int8 a second time would change the values, so those are only moved."""
+        if self._is_frozen and self._precision == "int8":
+            return _from_panels(_to_panels(*next(iter(self._layouts.values()))), format)
+        return _packed(self._read_source(), format)
 
     def _why_packed(self, had_a_format: bool) -> str:
         """An event's ``pack_reason``."""
@@ -179,27 +185,47 @@ def _is_finite(values: Tensor, stored: torch.dtype) -> bool:
     return all(bound.to(stored).isfinite() for bound in values.aminmax())
 
 
+def _transferred(source: Tensor, format: WeightFormat, plain: Meta, unpacks: bool) -> Tensor:
+    result = empty(plain) if unpacks else huge_pages.allocate(format.nbytes)
+    plan = native.Plan(format.transfer(plain, unpacks))
+    front.run_alone(plan, compat.address(source), result.data_ptr())
+    return result
+
+
+def _from_panels(panels: Tensor, format: WeightFormat) -> Tensor:
+    return _transferred(panels, format, meta_of(panels), False) if format.chosen_for else panels
+
+
+def _to_panels(format: WeightFormat, buffer: Tensor) -> Tensor:
+    if not format.chosen_for:
+        return buffer
+    return _transferred(buffer, format, Meta.dense((format.in_panels.nbytes,), UINT8), True)
+
+
 def _packed(values: Tensor, format: WeightFormat) -> Tensor:
     start = time.perf_counter()
     shape, _, dtype = format.values
-    values = values if format.matrix else values.to(torch_dtype(dtype))
+    values = values.movedim(1, -1).flatten(1) if format.matrix else values.to(torch_dtype(dtype))
     is_transposed = len(shape) == values.dim() == 2 and not values.is_contiguous()
     values = (values.T if is_transposed else values).contiguous()
     plain = Meta.dense(shape, dtype_of(values.dtype), (1, 0) if is_transposed else None)
-    plan = native.Plan(format.transfer(plain, unpacks=False))
-    buffer = huge_pages.allocate(format.nbytes)
-    front.run_alone(plan, compat.address(values), buffer.data_ptr())
+    if format.matrix:
+        buffer = _from_panels(_transferred(values, format.in_panels, plain, False), format)
+    else:
+        buffer = _transferred(values, format, plain, False)
     extras.packing_clock.ms += (time.perf_counter() - start) * 1e3
     return buffer
 
 
 def _unpacked(format: WeightFormat, buffer: Tensor, meta: Meta) -> Tensor:
-    shape, _, dtype = format.values
-    plain = Meta.dense(shape, meta.dtype if format.matrix else dtype)
-    values = empty(plain)
-    plan = native.Plan(format.transfer(plain, unpacks=True))
-    front.run_alone(plan, buffer.data_ptr(), values.data_ptr())
-    values = values.view(meta.shape)
+    if format.matrix:
+        plain = Meta.dense(format.values.shape, meta.dtype)
+        rows = _transferred(_to_panels(format, buffer), format.in_panels, plain, True)
+        columns, channels, *window = meta.shape
+        values = rows.view(columns, *window, channels).movedim(-1, 1)
+    else:
+        plain = Meta.dense(*format.values[::2])
+        values = _transferred(buffer, format, plain, True).view(meta.shape)
     wanted = Meta.dense(meta.shape, meta.dtype, meta.order)
     return values if meta_of(values) == wanted else empty(wanted).copy_(values)
 

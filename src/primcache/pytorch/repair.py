@@ -33,7 +33,7 @@ def _correct(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:
     values = [values_of(operand) for operand in operands]
     expected = op.reference(*values, *attributes)
     # Stale data in a kernel's unused vector lanes can raise the flag too, and must change no bit.
-    if op.family == "dense" and all(map(_is_finite, (*values, expected, result))):
+    if op.family == "dense" and all(map(_is_moderate, (*values, expected, result))):
         return
     if not meta_of(expected).matches(meta_of(result)):
         expected = torch.empty_like(result).copy_(expected)
@@ -43,8 +43,11 @@ def _correct(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:
         torch.where(agrees, ours, torchs, out=ours)
 
 
-def _is_finite(value: object) -> bool:
-    return not isinstance(value, Tensor) or bool(value.isfinite().all())
+def _is_moderate(value: object) -> bool:
+    """Beside a larger number, a factor that a kernel flushed to zero would have counted."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return True
+    return bool((value.float().abs() < 2.0**64).all())
 
 
 def _slices(dense: Tensor) -> Sequence[Tensor]:

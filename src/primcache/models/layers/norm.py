@@ -39,7 +39,7 @@ def _call(_: None, input: Tensor, shape: Sequence[int], weight: Any, bias: Any, 
 
 
 def _by_our_kernel(forward: Forward) -> Forward:
-    """oneDNN has no part in it, so `strict` would make a model that runs raise instead."""
+    """oneDNN has no kernel for it, so on oneDNN's route each call would only fall back."""
 
     def choose(module: Any, input: Tensor) -> Tensor:
         is_off = settings.current().keeps_to_onednn

@@ -1,0 +1,68 @@
+// Where the parts of a packed matrix stand. This is the same for every instruction set.
+//
+// A panel holds 16 columns as a run of 64-byte lines, and a line holds their weights for the next
+// few inputs: four in int8, two in 16 bits and one in float32. Whatever fills no line or panel is
+// padded with 0.
+#pragma once
+
+#include <algorithm>
+
+#include "runtime/failure.hpp"
+#include "runtime/team.hpp"
+
+namespace primcache {
+
+constexpr int64_t panel_columns = 16;
+constexpr int64_t line_bytes = 64;
+
+// So many adjacent inputs are rotated together.
+constexpr int64_t rotation_size = 64;
+
+// Two adjacent int8 products add up to at most 255 * 128 in magnitude, so an int32 holds the sum of
+// this many. A longer row is summed in spans.
+constexpr int64_t int8_span = 131072;
+
+constexpr int64_t rotated_size(int64_t inner) { return rounded_up(inner, rotation_size); }
+
+struct Matrix : pc_matrix {
+    explicit Matrix(const pc_matrix &matrix) : pc_matrix(matrix) {}
+
+    bool is_int8() const { return dtype == PC_INT8; }
+    int64_t panels() const { return pieces(columns, panel_columns); }
+    int64_t lines() const {
+        return is_int8() ? rotated_size(inner) / 4 : dtype == PC_FLOAT32 ? inner : pieces(inner, 2);
+    }
+    int64_t panel_bytes() const { return lines() * line_bytes; }
+    int64_t spans() const { return std::max<int64_t>(1, pieces(inner, int8_span)); }
+
+    int64_t tail() const { return panels() * panel_bytes(); }
+
+    // The tail is a few arrays with 4 bytes for each column of each panel. These are offsets in it:
+    // of the factor and exponent of a column's Scale, and of the sum of its values in a span.
+    int64_t factor(int64_t column) const { return 4 * column; }
+    int64_t exponent(int64_t column) const { return array_bytes() + 4 * column; }
+    int64_t total(int64_t span, int64_t column) const {
+        return (2 + span) * array_bytes() + 4 * column;
+    }
+
+    int64_t bytes() const { return tail() + (is_int8() ? (2 + spans()) * array_bytes() : 0); }
+
+    void check() const {
+        if (!is_int8() && dtype != PC_FLOAT32 && dtype != PC_BFLOAT16 && dtype != PC_FLOAT16)
+            throw Failure(PC_FAILED, "expected a matrix of a floating type or int8");
+    }
+
+  private:
+    int64_t array_bytes() const { return 4 * panels() * panel_columns; }
+};
+
+// The offset in a floating panel of a column's weight for an input. The two bfloat16 of a column
+// share 32 bits, since a shift or a mask then widens either. float16 is widened from adjacent ones.
+constexpr int64_t offset_in_panel(pc_dtype dtype, int64_t column, int64_t input) {
+    if (dtype == PC_FLOAT32) return input * line_bytes + 4 * column;
+    return input / 2 * line_bytes + (dtype == PC_BFLOAT16
+                                         ? 4 * column + input % 2 * 2
+                                         : 2 * column + input % 2 * line_bytes / 2);
+}
+
+} // namespace primcache

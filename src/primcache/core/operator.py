@@ -165,3 +165,7 @@ class Operator:
     def __post_init__(self) -> None:
         tensors = tuple("Tensor?" if name.endswith("?") else "Tensor" for name in self.operands)
         object.__setattr__(self, "overloads", {"default": tensors, **self.overloads})
+
+
+Call = tuple[Operator, Sequence[Any], tuple[Any, ...]]
+"""An operator, its operands and its attributes."""

@@ -12,13 +12,13 @@ import torch
 from torch.fx import Node
 
 from primcache.core.dtypes import FLOATS
+from primcache.core.operator import Call
 from primcache.kernels.rotary import RANK
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls, example
 from primcache.ops.binary import ADD, MUL
 from primcache.ops.decoder import CAT, INDEX_COPY, SCALE
 from primcache.pytorch.stand_in import StandIn
-from primcache.pytorch.template import Call
 
 
 def call_of(node: Node) -> Callable[..., Call] | None:

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from primcache.core.dtypes import FLOATS
+from primcache.core.operator import Call
 from primcache.models.graph import nodes
 from primcache.models.layers.layer import Layer
 from primcache.ops import fusion
 from primcache.ops.attention import ATTENTION
 from primcache.pytorch import compat
 from primcache.pytorch.dispatch import call
-from primcache.pytorch.template import Call
 
 
 def attention(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
+from primcache.core.operator import Call
 from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.layers.layer import Derived, Layer, method_defined_as, reads_afresh
@@ -19,7 +20,6 @@ from primcache.ops import fusion
 from primcache.ops.convolution import OPERATORS, attributes_of
 from primcache.pytorch import compat
 from primcache.pytorch.packing import Precision
-from primcache.pytorch.template import Call
 
 _BY_WEIGHT_RANK = dict(enumerate(OPERATORS, start=3))
 

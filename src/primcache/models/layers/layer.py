@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, is_grad_enabled
 from torch.fx import Node
 
+from primcache.core.operator import Call
 from primcache.models.frozen import contents_of, refuse_gradient
 from primcache.models.registry import Derivation, Source
 from primcache.observe import setbacks
 from primcache.observe.calls import call_site
 from primcache.pytorch.compat import is_in_forward_ad, is_transforming
 from primcache.pytorch.fallback import needs_gradient
-from primcache.pytorch.template import Call
 
 Derived = tuple[Any, Any]
 """A layer's packed weight, and any bias that was derived with it."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
+from primcache.core.operator import Call
 from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
@@ -21,7 +22,6 @@ from primcache.models.registry import Derivation, Source
 from primcache.ops.fusion import call_fused
 from primcache.ops.products import LINEAR
 from primcache.pytorch.packing import Precision
-from primcache.pytorch.template import Call
 
 
 def _joined_bias(*tensors: Tensor | None) -> Tensor | None:

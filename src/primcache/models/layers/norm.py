@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from primcache.core import settings
+from primcache.core.operator import Call
 from primcache.models.graph import nodes
 from primcache.models.layers import rms_styles
 from primcache.models.layers.layer import Forward, Layer
@@ -17,7 +18,6 @@ from primcache.ops.group_norm import group_norm
 from primcache.ops.normalization import LAYER_NORM, MODEL_RMS_NORM, layer_norm, rms_norm
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.fallback import needs_gradient
-from primcache.pytorch.template import Call
 
 _TORCH = "torch.nn.modules.normalization"
 

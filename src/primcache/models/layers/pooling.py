@@ -8,12 +8,12 @@ from torch.fx import Node
 
 from primcache.core.dtypes import FLOAT32
 from primcache.core.layout import Dims
+from primcache.core.operator import Call
 from primcache.models.graph import nodes
 from primcache.models.layers.layer import Layer
 from primcache.ops.arguments import integers
 from primcache.ops.pooling import MAX_POOL
 from primcache.pytorch.dispatch import call
-from primcache.pytorch.template import Call
 
 
 def max_pool(input: Tensor, window: Dims, stride: Dims, padding: Dims) -> Tensor:

@@ -83,6 +83,13 @@ def scalar(name: str, value: Any) -> Any:
     return value
 
 
+def flag(name: str, value: Any) -> bool:
+    """A boolean argument. 1 equals True, and so would pass for it in a cache key."""
+    if not isinstance(truth := plain(value), bool):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    return truth
+
+
 def canonical(value: float) -> float:
     """One spelling for numbers that are equal and so share a plan: 1, 1.0 and True; 0 and -0.0."""
     return value + 0.0

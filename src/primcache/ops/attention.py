@@ -171,8 +171,10 @@ def scaled_dot_product_attention(
 ) -> Kind:
     """``torch.nn.functional.scaled_dot_product_attention``."""
     if type(is_causal) is not bool or type(enable_gqa) is not bool:
-        found = f"{type(is_causal).__name__} and {type(enable_gqa).__name__}"
-        raise TypeError(f"is_causal and enable_gqa must be bools, got {found}")
+        is_causal, enable_gqa = (
+            arguments.flag("is_causal", is_causal),
+            arguments.flag("enable_gqa", enable_gqa),
+        )
     attributes: tuple[Any, ...]
     attributes = None if scale is None else arguments.scalar("scale", scale), is_causal, enable_gqa
     if compat.is_any_autocast_enabled():

@@ -178,6 +178,7 @@ def layer_norm(
     """``torch.nn.functional.layer_norm``."""
     if isinstance(eps, complex):  # it would pass for an equal float in a cache key
         raise TypeError("eps must be a float, got complex")
+    eps = arguments.scalar("eps", eps)
     return call(LAYER_NORM, (input, weight, bias), (_shape_of(normalized_shape), eps))
 
 

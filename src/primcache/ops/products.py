@@ -273,7 +273,8 @@ def addmm(
     out: Array | None = None,
 ) -> Kind:
     """``torch.addmm``: ``beta * input + alpha * (mat1 @ mat2)``."""
-    return _call_product(ADDMM, (input, mat1, mat2), (beta, alpha), out)
+    factors = arguments.scalar("beta", beta), arguments.scalar("alpha", alpha)
+    return _call_product(ADDMM, (input, mat1, mat2), factors, out)
 
 
 def linear(

@@ -21,7 +21,9 @@ def _shares() -> Iterator[tuple[int, float]]:
     def timed(*arguments: object) -> bool:
         start = time.perf_counter()
         found = matches(*arguments)
-        seconds.append(time.perf_counter() - start)
+        end = time.perf_counter()
+        clock = time.perf_counter() - end  # reading the clock takes about as long as a check
+        seconds.append(end - start - clock)
         return found
 
     for length in (8, 32, 128):

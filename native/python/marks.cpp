@@ -1,5 +1,7 @@
 #include "python/marks.hpp"
 
+#include <malloc.h>
+
 namespace primcache {
 namespace {
 
@@ -29,7 +31,24 @@ void Marks::locate(const Fields &fields) {
 
 Storage Marks::storage_of(PyObject *tensor) const {
     if (!fields_.storage) return nullptr;
-    return load<Storage>(*static_cast<char **>(handle_of(tensor)), fields_.storage);
+    return load<Storage>(impl_of(tensor), fields_.storage);
+}
+
+uint32_t Marks::use_count(const char *impl) const {
+    return load<uint32_t>(impl, fields_.use_count);
+}
+
+std::string_view Marks::body_of(const char *impl) const {
+    return {impl + fields_.storage, malloc_usable_size(const_cast<char *>(impl)) - fields_.storage};
+}
+
+bool Marks::has_body(const char *impl, std::string_view body) const {
+    return std::string_view(impl + fields_.storage, body.size()) == body;
+}
+
+const uint32_t *Marks::version_of(const char *tensor_impl) const {
+    const char *const counter = load<char *>(tensor_impl, fields_.version_counter);
+    return counter ? reinterpret_cast<const uint32_t *>(counter + fields_.version) : nullptr;
 }
 
 bool Marks::is_marked(Storage storage) const {

@@ -11,6 +11,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string_view>
 #include <unordered_map>
 
 #include "python/objects.hpp"
@@ -29,11 +30,14 @@ struct Spell {
 // Every member needs the GIL.
 class Marks {
   public:
-    // Found by experiment in pytorch/compat.py, since we are not compiled against torch.
+    // Found by experiment in pytorch/storages.py, since we are not compiled against torch.
     struct Fields {
-        ptrdiff_t storage = 0;      // in a TensorImpl
-        ptrdiff_t materializer = 0; // in a StorageImpl
-        ptrdiff_t is_checked = 0;   // in a StorageImpl: whether torch looks for a materializer
+        ptrdiff_t use_count = 0;       // in a TensorImpl and in a StorageImpl
+        ptrdiff_t storage = 0;         // in a TensorImpl; all before it is their common header
+        ptrdiff_t version_counter = 0; // in a TensorImpl
+        ptrdiff_t version = 0;         // in a version counter
+        ptrdiff_t materializer = 0;    // in a StorageImpl
+        ptrdiff_t is_checked = 0;      // in a StorageImpl: whether torch looks for a materializer
         uintptr_t copy_on_write = 0;
     };
 
@@ -47,6 +51,13 @@ class Marks {
     // Of a storage that is marked.
     std::shared_ptr<const Spell> spell_of(Storage storage);
 
+    // Of a TensorImpl or a StorageImpl: how many refer to it, and all the rest of it.
+    uint32_t use_count(const char *impl) const;
+    std::string_view body_of(const char *impl) const;
+    bool has_body(const char *impl, std::string_view body) const;
+    // Null for an inference tensor.
+    const uint32_t *version_of(const char *tensor_impl) const;
+
   private:
     Fields fields_;
     std::unordered_map<Storage, std::weak_ptr<Spell>> spells_;
@@ -54,5 +65,6 @@ class Marks {
 
 // The at::Tensor in a tensor's Python object. torch's stable C interface takes this address.
 inline void *handle_of(PyObject *tensor) { return tensor + 1; }
+inline const char *impl_of(PyObject *tensor) { return *static_cast<char **>(handle_of(tensor)); }
 
 } // namespace primcache

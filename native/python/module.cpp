@@ -38,10 +38,10 @@ Ref is_plain(PyObject *object) {
     return Ref::share(from_bool(front.torch.view(object, false, view)));
 }
 
-Ref locate_marks(PyObject *storage, PyObject *materializer, PyObject *is_checked,
-                 PyObject *copy_on_write) {
-    front.torch.marks.locate({to_integer(storage), to_integer(materializer), to_integer(is_checked),
-                              static_cast<uintptr_t>(to_integer(copy_on_write))});
+Ref locate_marks(PyObject *fields) {
+    std::vector<int64_t> at = to_integers(fields);
+    at.resize(7);
+    front.torch.marks.locate({at[0], at[1], at[2], at[3], at[4], at[5], uintptr_t(at[6])});
     return none();
 }
 

@@ -8,42 +8,66 @@
 namespace primcache {
 namespace {
 
-std::vector<int64_t> form_of(const View &view) {
-    const Shape &shape = view.shape;
-    std::vector<int64_t> form{view.dtype_word()};
-    form.insert(form.end(), shape.sizes, shape.sizes + shape.rank);
-    form.insert(form.end(), shape.strides, shape.strides + shape.rank);
-    return form;
+constexpr size_t cache_line = 64;
+
+void prefetch_lines(const void *start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += cache_line)
+        __builtin_prefetch(reinterpret_cast<const void *>(reinterpret_cast<uintptr_t>(start) + at));
 }
 
-bool has_form(const View &view, const std::vector<int64_t> &form) {
-    const Shape &shape = view.shape;
-    if (form.size() != size_t(1 + 2 * shape.rank) || form[0] != view.dtype_word()) return false;
-    for (int dim = 0; dim < shape.rank; ++dim)
-        if (form[1 + dim] != shape.sizes[dim] || form[1 + shape.rank + dim] != shape.strides[dim])
-            return false;
-    return true;
-}
+// Up to this rank, a TensorImpl has its sizes and strides in itself.
+constexpr int highest_rank = 5;
 
 std::string_view bytes_of(const View &view) { return {view.data, view.span()}; }
 
+Words form_of(const View &view) {
+    Words form;
+    form.add_tensor(view);
+    return form;
+}
+
 } // namespace
+
+Stamp::Likeness Stamp::Likeness::of(const char *impl) {
+    const Marks &marks = front.torch.marks;
+    return {impl, marks.use_count(impl), std::string(marks.body_of(impl))};
+}
+
+// A write that is under way in another thread took its pointer before the mark was set. When it
+// ends, it moves the version, or else lets go of the tensor or of an alias such as `.data`.
+bool Stamp::Likeness::is_of(const char *present) const {
+    const Marks &marks = front.torch.marks;
+    return present == impl && marks.use_count(impl) >= use_count && marks.has_body(impl, body);
+}
+
+void Stamp::prefetch() const {
+    prefetch_lines(members_.data(), size() * sizeof(Member));
+    for (const Member &member : members_) {
+        if (!member.spell) continue;
+        for (const Likeness *likeness : {&member.tensor, &member.storage}) {
+            prefetch_lines(likeness->impl, likeness->body.size() + cache_line);
+            prefetch_lines(likeness->body.data(), likeness->body.size() + cache_line);
+        }
+        __builtin_prefetch(member.spell.get());
+        __builtin_prefetch(member.counter);
+    }
+}
 
 bool Stamp::add_parameter(PyObject *tensor) {
     Torch &torch = front.torch;
     Member &member = members_.emplace_back();
     if (tensor == Py_None) return true;
-    // Any other tensor is likely to be new on each call, and not worth packing.
-    if (!torch.is_parameter(tensor)) return false;
-    // A write that is under way in another thread already has its pointer, and moves this after.
-    member.version = torch.version(tensor);
     View view;
-    if (!torch.view(tensor, false, view)) return false;
-    member.storage = torch.marks.storage_of(tensor);
-    if (!torch.marks.is_marked(member.storage)) return false;
-    member.form = form_of(view);
-    member.data = view.data;
-    member.spell = torch.marks.spell_of(member.storage);
+    // Any other tensor is likely to be new on each call, and not worth packing.
+    if (!torch.is_parameter(tensor) || !torch.view(tensor, false, view)) return false;
+    const Storage storage = torch.marks.storage_of(tensor);
+    if (!storage || view.shape.rank > highest_rank) return false;
+    member.tensor = Likeness::of(impl_of(tensor));
+    member.storage = Likeness::of(storage);
+    member.counter = torch.marks.version_of(member.tensor.impl);
+    if (member.counter) member.version = __atomic_load_n(member.counter, __ATOMIC_ACQUIRE);
+    if (!torch.marks.is_marked(storage)) return false;
+    member.spell = torch.marks.spell_of(storage);
     return true;
 }
 
@@ -51,8 +75,10 @@ bool Stamp::add_parameter(PyObject *tensor) {
 bool Stamp::add_statistic(PyObject *tensor) {
     View view;
     if (!front.torch.view(tensor, false, view)) return false;
+    const Words form = form_of(view);
+    if (!form.is_complete()) return false;
     Member &member = members_.emplace_back();
-    member.form = form_of(view);
+    member.form.assign(form.begin(), form.end());
     member.values = bytes_of(view);
     return true;
 }
@@ -69,17 +95,18 @@ std::optional<Stamp> Stamp::take(PyObject *parameters, PyObject *statistics) {
 bool Stamp::holds(size_t position, PyObject *tensor) const {
     const Torch &torch = front.torch;
     const Member &member = members_[position];
+    // Each comparison shows that the object which the next one reads is still alive.
+    if (member.spell)
+        return torch.is_parameter(tensor) && member.tensor.is_of(impl_of(tensor)) &&
+               member.storage.is_of(torch.marks.storage_of(tensor)) && !member.spell->is_over &&
+               (!member.counter ||
+                __atomic_load_n(member.counter, __ATOMIC_ACQUIRE) == member.version);
     if (member.form.empty()) return tensor == Py_None;
     View view;
-    if (!member.spell)
-        return torch.view(tensor, false, view) && has_form(view, member.form) &&
-               bytes_of(view) == member.values;
-    // The storage is compared first: the one that was stamped may be gone.
-    return torch.is_parameter(tensor) && torch.marks.storage_of(tensor) == member.storage &&
-           torch.marks.is_marked(member.storage) && !member.spell->is_over &&
-           torch.read_only_view(tensor, view) && view.data == member.data &&
-           has_form(view, member.form) &&
-           (!member.version || torch.version(tensor) == member.version);
+    if (!torch.view(tensor, false, view)) return false;
+    const Words form = form_of(view);
+    return std::equal(form.begin(), form.end(), member.form.begin(), member.form.end()) &&
+           bytes_of(view) == member.values;
 }
 
 bool Stamp::holds(PyObject *const *tensors) const {
@@ -95,6 +122,7 @@ Ref take_stamp(PyObject *parameters, PyObject *statistics) {
 
 Ref matches_stamp(PyObject *capsule, PyObject *parameters, PyObject *statistics) {
     const Stamp &stamp = Stamp::of(capsule);
+    stamp.prefetch();
     size_t position = 0;
     for (PyObject *const tensors : {parameters, statistics}) {
         const Ref tuple = Ref::own(PySequence_Tuple(tensors));

@@ -23,15 +23,28 @@ class Stamp {
     bool holds(size_t position, PyObject *tensor) const;
     // The same for `size()` tensors.
     bool holds(PyObject *const *tensors) const;
+    // Most of a check's time goes to waiting for memory that kernels have pushed out of the caches.
+    // Call this on several stamps before checking any, and it is waited for all at once.
+    void prefetch() const;
 
   private:
-    // A parameter has a spell, a statistic has values, and None has no form.
+    // One of torch's objects, byte for byte. That is far cheaper than asking torch for each field.
+    struct Likeness {
+        const char *impl = nullptr;
+        uint32_t use_count = 0;
+        std::string body;
+
+        static Likeness of(const char *impl);
+        bool is_of(const char *present) const;
+    };
+
+    // A parameter has a spell, a statistic has a form, and None has neither.
     struct Member {
-        std::vector<int64_t> form;
-        Storage storage = nullptr;
-        const char *data = nullptr;
         std::shared_ptr<const Spell> spell;
-        std::optional<int64_t> version;
+        Likeness tensor, storage;
+        const uint32_t *counter = nullptr;
+        uint32_t version = 0;
+        std::vector<int64_t> form;
         std::string values;
     };
 

@@ -54,9 +54,6 @@ Torch::Torch(PyObject *probes) {
     get_property_ =
         reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(+requires_grad_), Py_tp_descr_get));
     if (!get_property_) throw Failure(PC_FAILED, "expected Tensor.requires_grad to be a property");
-    version_ = named("version");
-    if (Py_TYPE(+version_) != Py_TYPE(+requires_grad_))
-        throw Failure(PC_FAILED, "expected a tensor's version to be a property");
     allocate_ = Probe(named("allocate"));
     zero_ = from_integer(0);
     for (const Ref &watcher : items_of(named("watchers"))) watchers_.emplace_back(watcher);
@@ -98,15 +95,6 @@ bool Torch::is_watched() const {
 
 bool Torch::requires_grad(PyObject *tensor) const {
     return is_true(Ref::own(get_property_(requires_grad_, tensor, nullptr)));
-}
-
-std::optional<int64_t> Torch::version(PyObject *tensor) const {
-    PyObject *const counter =
-        without_unwinding([&] { return get_property_(version_, tensor, nullptr); });
-    if (counter || !PyErr_ExceptionMatches(PyExc_RuntimeError))
-        return to_integer(Ref::own(counter));
-    PyErr_Clear(); // it was made as an inference tensor
-    return std::nullopt;
 }
 
 bool Torch::may_be_protected(PyObject *tensor) const {

@@ -48,16 +48,12 @@ class Torch {
     int64_t threads() const { return to_integer(threads_()); }
     bool is_grad_enabled() const { return is_true(is_grad_enabled_()); }
     bool requires_grad(PyObject *tensor) const;
-    // Nothing for an inference tensor, which has no counter.
-    std::optional<int64_t> version(PyObject *tensor) const;
     // Whether autograd or inference mode may forbid a write.
     bool may_be_protected(PyObject *tensor) const;
 
     // False for anything but a plain CPU tensor that has its memory. Asking for a writable view
     // clears a mark and moves copy-on-write storage, so that must come before a call's other views.
     bool view(PyObject *object, bool is_written, View &view) const;
-    // Of a tensor that has a storage. It leaves a mark in place, which DLPack would clear.
-    bool read_only_view(PyObject *tensor, View &view) const;
     // Of a tensor that is known to be plain, and has had a writable view if it is to be written.
     char *address(PyObject *tensor) const;
 
@@ -84,13 +80,15 @@ class Torch {
     };
 
     bool export_view(PyObject *tensor, View &view) const;
+    // It leaves a mark in place, which DLPack would clear.
+    bool read_only_view(PyObject *tensor, View &view) const;
     bool view_for_reading(PyObject *tensor, View &view) const;
     dlpack::Dtype dtype_of(PyObject *tensor, int32_t code) const;
 
     Getters get_ = {};
     mutable dlpack::Dtype dtypes_[64] = {}; // by torch's code, as they are met
     const dlpack::Exchange *exchange_ = nullptr;
-    Ref tensor_type_, parameter_type_, dtype_type_, requires_grad_, version_, zero_;
+    Ref tensor_type_, parameter_type_, dtype_type_, requires_grad_, zero_;
     descrgetfunc get_property_ = nullptr;
     std::vector<Probe> watchers_;
     std::vector<Variable> variables_;

@@ -246,6 +246,27 @@ def test_packing_one_weight_of_a_storage_hides_no_write_from_another():
         memory.data[1, 7, 5] += 1
 
 
+def test_a_write_that_was_under_way_during_packing():
+    """``apply_`` takes its pointer first, as an optimiser's step in another thread would."""
+    layer, input = primcache.optimize(randomised(nn.Linear(8, 8))), torch.randn(3, 8)
+    for reach in (lambda: layer.weight.data, lambda: layer.weight.data[3]):
+        reach().apply_(lambda value: (layer(input), value + 1)[1])
+        with with_packed_weights():
+            assert_same(layer(input), input @ layer.weight.T + layer.bias)
+
+
+def test_packing_ends_when_a_holder_that_may_be_writing_lets_go():
+    layer, input = primcache.optimize(randomised(nn.Linear(32, 32))), torch.randn(3, 32)
+    graph = with_gradients(layer)
+    memory = torch.from_dlpack(torch.utils.dlpack.to_dlpack(layer.weight))
+    layer(input)
+    memory[7, 5] += 1
+    del memory
+    with with_packed_weights():
+        assert_same(layer(input), input @ layer.weight.T + layer.bias)
+    del graph
+
+
 def test_a_lazy_clone_and_its_weight_go_their_own_ways():
     layer, assert_followed = linear_follower(primcache.optimize)
     for _ in range(2):
@@ -428,6 +449,7 @@ def test_the_fields_of_a_mark_are_found_whatever_the_padding_holds():
         del litter
         assert storages._locate_fields() == storages._deleters()
         assert storages._marks_behave()
+        assert storages._stamps_behave()
 
 
 def entry_of(weight, *others, statistics=()):

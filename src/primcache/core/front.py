@@ -70,10 +70,8 @@ class _Module(Protocol):
     def is_plain(self, tensor: object, /) -> bool:
         """Whether a tensor's pointer and strides lead to its values."""
 
-    def locate_marks(
-        self, storage: int, materializer: int, is_checked: int, copy_on_write: int, /
-    ) -> None:
-        """Takes the fields of ``native/python/marks.hpp``. With all 0, nothing can be marked."""
+    def locate_marks(self, fields: Sequence[int], /) -> None:
+        """Takes the fields of ``native/python/marks.hpp``. With none, nothing can be marked."""
 
     def mark(self, tensor: object, /) -> None:
         """Marks a tensor's storage, until torch next hands out a writable pointer to it."""
@@ -83,8 +81,8 @@ class _Module(Protocol):
     def take_stamp(self, parameters: Sequence[Any], statistics: Sequence[Any], /) -> Stamp | None:
         """None unless all are plain, and each parameter is None or a Parameter that is marked.
 
-        It has each tensor's dtype, sizes and strides; a parameter's address, mark and any version;
-        and every element of a statistic.
+        It has each tensor's dtype, sizes and strides; a parameter's identity, address, mark,
+        version and number of holders; and every element of a statistic.
         """
 
     def matches_stamp(

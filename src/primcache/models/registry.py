@@ -84,12 +84,7 @@ def current(
     """
     weight = parameters[0]
     key = id(weight), derivation, precision
-    entry = _entries.get(key)
-    if (
-        entry is not None
-        and front.matches_stamp(entry.stamp, parameters, statistics)
-        and entry.settings == settings
-    ):
+    if entry := _if_current(key, parameters, statistics, settings):
         return entry
     if contents := contents_of(weight):
         is_as_packed = derivation is (TRANSPOSED if contents.is_transposed else AS_STORED)
@@ -100,14 +95,32 @@ def current(
         or not library.loaded()
     ):
         return None
-    # Before any value is read, so that a write in between shows at the next call.
-    is_watched = not any(watching.watch(each) for each in parameters if each is not None)
-    stamp = front.take_stamp(parameters, statistics) if is_watched else None
-    if stamp is None:
+    if any(watching.watch(each) for each in parameters if each is not None):
         _entries.pop(key, None)
         return None
     with _lock, torch.inference_mode(False), torch.no_grad():
-        return _derive(key, stamp, parameters, statistics, settings)
+        # Another thread may have been first. Its packing would pass for a write under way.
+        if entry := _if_current(key, parameters, statistics, settings):
+            return entry
+        # Before any value is read, so that a write in between shows at the next call.
+        if (stamp := front.take_stamp(parameters, statistics)) is not None:
+            return _derive(key, stamp, parameters, statistics, settings)
+    if any(each is not None and not front.is_marked(each) for each in parameters):
+        # A mark was cleared just now. Reading afresh would change this one call's precision.
+        return current(derivation, parameters, statistics, settings, precision)
+    return None
+
+
+def _if_current(
+    key: _Key, parameters: Sequence[Any], statistics: Sequence[Any], settings: object
+) -> Entry | None:
+    entry = _entries.get(key)
+    is_current = (
+        entry is not None
+        and front.matches_stamp(entry.stamp, parameters, statistics)
+        and entry.settings == settings
+    )
+    return entry if is_current else None
 
 
 def _derive(

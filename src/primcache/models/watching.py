@@ -146,6 +146,8 @@ def _is_in_a_graph(tensor: Tensor) -> bool:
     """Whether autograd accounts for references to a tensor, which ``__dlpack__`` then refuses."""
     if not tensor.requires_grad or tensor.is_inference():
         return False
+    if compat.base_of(tensor) is not None:
+        return True
     before = compat.references(tensor)
     with torch.inference_mode(False):
         edge = torch.autograd.graph.get_gradient_edge(tensor)

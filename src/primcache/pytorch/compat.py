@@ -299,7 +299,6 @@ PROBES = SimpleNamespace(
     tensor_type=Tensor,
     parameter_type=nn.Parameter,
     dtype_type=torch.dtype,
-    version=Tensor._version,
     watchers=(count_dispatch_modes, has_function_mode, is_jit_tracing),
     variables=(
         (vars(forward_ad), "_current_level", -1),

@@ -59,6 +59,25 @@ def _word_at(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
+def _offset_of_count(address: int, increment: Callable[[], object]) -> int:
+    """Of the 32-bit number in a C++ object that is higher while `increment`'s result is held."""
+    before = memoryview(_bytes_at(address)).cast("I")
+    held = increment()
+    after = memoryview(_bytes_at(address)).cast("I")
+    del held
+    return 4 * min(at for at, count in enumerate(before) if after[at] == count + 1)
+
+
+def _locate_version(tensor: Tensor, start: int) -> tuple[int, int]:
+    """A tensor shares its version counter with ``detach()``, and not with ``.data``."""
+    tensors = tensor, tensor.detach(), tensor.data
+    own, same, other = (memoryview(_bytes_at(impl_address(it))).cast("P") for it in tensors)
+    words = enumerate(zip(own, same, other, strict=False))
+    at = min(at for at, (a, b, c) in words if at * _WORD > start and a and a == b != c)
+    increment = functools.partial(torch.autograd.graph.increment_version, tensor)
+    return at * _WORD, _offset_of_count(own[at], increment)
+
+
 def _locate_fields() -> _Deleters:
     """Sees what a lazy clone changes in a storage. Raises `ValueError` if that is unfamiliar."""
     tensor = _sample()
@@ -72,9 +91,10 @@ def _locate_fields() -> _Deleters:
     lazy = _bytes_at(impl_address(storage))
     materializer, deleter = (_offset_of(it, lazy) for it in compat.copy_on_write_functions())
     is_checked = max(at for at in range(materializer) if (plain[at], lazy[at]) == (0, 1))
-    front.locate_marks(
-        place, materializer, is_checked, _word_at(impl_address(storage) + materializer)
-    )
+    copy_on_write = _word_at(impl_address(storage) + materializer)
+    use_count = _offset_of_count(impl_address(storage), tensor.detach)
+    version = _locate_version(tensor, place)
+    front.locate_marks((use_count, place, *version, materializer, is_checked, copy_on_write))
     owned = _sample().untyped_storage()
     examples: dict[Any, Origin] = {part: "slice", storage: "torch", owned: "torch"}
     origins = {_word_at(impl_address(it) + deleter): origin for it, origin in examples.items()}
@@ -107,6 +127,24 @@ def _marks_behave() -> bool:
     return counts == (1, 2, 0, 1)
 
 
+def _stamps_behave() -> bool:
+    weight = torch.nn.Parameter(_sample().view(2, 2).detach(), False)
+    aliases = [weight.data]
+    changes: tuple[Callable[[], object], ...] = (
+        aliases.clear,
+        lambda: torch.autograd.graph.increment_version(weight),
+        lambda: setattr(weight, "data", weight.data.T),
+    )
+    for change in changes:
+        front.mark(weight)
+        stamp = front.take_stamp([weight], ())
+        held = stamp is not None and front.matches_stamp(stamp, [weight], ())
+        change()
+        if not held or front.matches_stamp(stamp, [weight], ()):
+            return False
+    return True
+
+
 def _make_way_for_lazy_clones() -> None:
     """A storage has one materializer, so ours must go before torch sets its own."""
     clone = torch.library.get_kernel(f"aten::{compat.LAZY_CLONE}", "CPU")
@@ -123,14 +161,14 @@ def _make_way_for_lazy_clones() -> None:
 @functools.cache
 def _deleters() -> _Deleters | None:
     try:
-        with compat.without_modes():
+        with compat.without_modes(), torch.inference_mode(False):
             deleters = _locate_fields()
-            if _marks_behave():
+            if _marks_behave() and _stamps_behave():
                 _make_way_for_lazy_clones()
                 return deleters
     except (AttributeError, RuntimeError, TypeError, ValueError):
         pass
-    front.locate_marks(0, 0, 0, 0)
+    front.locate_marks(())
     return None
 
 

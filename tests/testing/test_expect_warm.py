@@ -232,3 +232,13 @@ def test_a_files_name_stays_text(guard):
         exec(code)
     assert r"at a\x1b[2J\nb.py:1" in str(error.value)
     assert "\x1b" not in str(error.value)
+
+
+@pytest.mark.heavy
+def test_a_new_trace_for_another_backend_fails_too():
+    torch.compiler.reset()
+    model = torch.compile(lambda x: primcache.softmax(x), backend="eager")
+    model(torch.zeros(4, 8))
+    expect_warm()(model)(torch.zeros(4, 8))
+    with pytest.raises(AssertionError, match="no new trace by Dynamo, got 1"):
+        expect_warm()(model)(torch.zeros(5, 8))

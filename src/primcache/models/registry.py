@@ -62,7 +62,8 @@ class Entry(NamedTuple):
     """The parameters' storages by `compat.storage_id`. The death of any drops the entry."""
 
 
-_Key = tuple[int, Derivation, Precision | None]
+_Key = tuple[int, Derivation, Precision | None, tuple[int, ...]]
+"""The last are its partners: a weight may be folded with several norms, or joined with others."""
 
 _entries: dict[_Key, Entry] = {}
 """An entry can vanish at any allocation, so loops go over a copy."""
@@ -83,8 +84,20 @@ def current(
     None. Parameters are watched for writes, and `statistics` are compared whole.
     """
     weight = parameters[0]
+<<<<<<< ours
     key = id(weight), derivation, precision
     if entry := _if_current(key, parameters, statistics, settings):
+=======
+    # Statistics may be computed afresh for each call, so they name only a norm without parameters.
+    partners = (*parameters[1:], *statistics) if parameters[-1] is None else parameters[1:]
+    key = id(weight), derivation, precision, tuple(map(id, partners))
+    entry = _entries.get(key)
+    if (
+        entry is not None
+        and front.matches_stamp(entry.stamp, parameters, statistics)
+        and entry.settings == settings
+    ):
+>>>>>>> theirs
         return entry
     if contents := contents_of(weight):
         is_as_packed = derivation is (TRANSPOSED if contents.is_transposed else AS_STORED)
@@ -130,7 +143,7 @@ def _derive(
     statistics: Sequence[Tensor],
     settings: tuple[Hashable, ...],
 ) -> Entry:
-    _, derivation, precision = key
+    _, derivation, precision, partners = key
     _entries.pop(key, None)
     readers = [_weak_reader(tensor) for tensor in parameters]
     snapshots = [tensor.clone() for tensor in statistics]
@@ -148,7 +161,7 @@ def _derive(
     drop = functools.partial(_entries.pop, key)
     storages = {
         compat.storage_id(tensor): weakref.ref(tensor.untyped_storage(), drop)
-        for tensor in parameters
+        for tensor in (*parameters, *(it for it in statistics if id(it) in partners))
         if tensor is not None
     }
     entry = _entries[key] = Entry(weight, bias, stamp, settings, storages)

@@ -193,6 +193,12 @@ def graph_breaks() -> list[GraphBreak]:
     return [*map(_as_graph_break, dynamo.utils.graph_break_reasons)] if dynamo else []
 
 
+def count_dynamo_graphs() -> int:
+    """All that Dynamo has handed to any backend."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return int(dynamo.utils.counters["stats"]["unique_graphs"]) if dynamo else 0
+
+
 def traced_function_id(graph: Any) -> object:
     """Equal for the graphs that Dynamo compiles from one function under different guards."""
     return getattr(graph.meta.get("dynamo_compile_id"), "frame_id", object())

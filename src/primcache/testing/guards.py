@@ -15,6 +15,7 @@ from primcache.observe.events import FALLBACK_REASONS, Event
 from primcache.observe.extras import packing_clock
 from primcache.observe.listeners import Recording, record
 from primcache.observe.text import printable
+from primcache.pytorch import compat
 
 _MOST_SHOWN = 5
 _CURE_FOR_TRACES = (
@@ -72,7 +73,7 @@ def _expect_warm(
     min_calls: int, build_ms: float, allowed: frozenset[str], repairs: int, gradients: bool
 ) -> Iterator[Recording]:
     # The clock also has the packing that belongs to no call, such as that of freezing.
-    start_ms = packing_clock.ms
+    start_ms, graphs = packing_clock.ms, compat.count_dynamo_graphs()
     with record() as recording, setbacks.counted() as seen:
         yield recording
     pack_ms, totals = packing_clock.ms - start_ms, recording._totals()
@@ -82,9 +83,10 @@ def _expect_warm(
         complaints.append(
             f"expected at least {min_calls} of the calls to run a plan, got {planned}"
         )
-    if traces := seen["trace"]:
-        heading = f"expected no new trace by Dynamo, got {traces.total()}."
-        complaints += _listed(f"{heading} {_CURE_FOR_TRACES}", traces)
+    # Our own backend says where each trace was. Of another's, there is only Dynamo's count.
+    if traces := max(seen["trace"].total(), compat.count_dynamo_graphs() - graphs):
+        heading = f"expected no new trace by Dynamo, got {traces}."
+        complaints += _listed(f"{heading} {_CURE_FOR_TRACES}", seen["trace"])
     if (unpacked := seen["gradient"]) and not gradients:
         heading = "expected packed weights, got layers that gradients keep unpacked."
         complaints += _listed(f"{heading} {_CURE_FOR_GRADIENTS}", unpacked)

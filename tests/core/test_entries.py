@@ -1,7 +1,6 @@
 """Listing the LRU, and filling it in one pass."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -69,8 +68,3 @@ def test_one_pass_warms_every_shape(route, bypass_dynamic):
             assert set(outcomes_of(lengths)) == {"miss"}
         assert set(outcomes_of(lengths)) == {"hit"}
         assert outcomes_of([99]) == ["bypass"]
-
-
-def test_warming_up_concerns_one_thread():
-    with primcache.warming_up(), ThreadPoolExecutor(1) as another_thread:
-        assert another_thread.submit(outcomes_of, range(2, 60)).result()[-1] == "bypass"

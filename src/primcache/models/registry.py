@@ -84,20 +84,10 @@ def current(
     None. Parameters are watched for writes, and `statistics` are compared whole.
     """
     weight = parameters[0]
-<<<<<<< ours
-    key = id(weight), derivation, precision
-    if entry := _if_current(key, parameters, statistics, settings):
-=======
     # Statistics may be computed afresh for each call, so they name only a norm without parameters.
     partners = (*parameters[1:], *statistics) if parameters[-1] is None else parameters[1:]
     key = id(weight), derivation, precision, tuple(map(id, partners))
-    entry = _entries.get(key)
-    if (
-        entry is not None
-        and front.matches_stamp(entry.stamp, parameters, statistics)
-        and entry.settings == settings
-    ):
->>>>>>> theirs
+    if entry := _if_current(key, parameters, statistics, settings):
         return entry
     if contents := contents_of(weight):
         is_as_packed = derivation is (TRANSPOSED if contents.is_transposed else AS_STORED)

@@ -145,9 +145,12 @@ def test_a_residual_promotes_and_broadcasts_as_a_sum_does(residual):
     assert_matches(result, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("activation", ["swish", "exp", torch.relu, ["relu"]])
+@pytest.mark.parametrize(
+    "activation",
+    ["swish", "exp", torch.relu, ["relu"], "hardtanh(1, 0)", "leaky_relu(nan)", "elu(2)"],
+)
 def test_an_unknown_activation_lists_the_known_ones(activation):
-    with pytest.raises(ValueError, match=r"must be one of relu.*gelu_tanh, got"):
+    with pytest.raises(ValueError, match=r"must be one of relu.*gelu_tanh, .*HIGH\), got"):
         primcache.linear(torch.ones(2, 3), torch.ones(4, 3), activation=activation)
 
 
@@ -212,3 +215,21 @@ def test_autocast_gives_eagers_dtypes_to_the_other_families(dtype):
             assert (
                 getattr(primcache, name)(input, *rest).dtype == by_torch(name, input, *rest).dtype
             )
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        ("leaky_relu(0.2)", lambda x: F.leaky_relu(x, 0.2)),
+        ("leaky_relu(-3)", lambda x: F.leaky_relu(x, -3)),
+        ("hardtanh(-0.5, 2)", lambda x: x.clamp(-0.5, 2)),
+        ("hardtanh(-inf, 0.25)", lambda x: x.clamp(max=0.25)),
+    ],
+)
+def test_an_activation_takes_a_slope_or_bounds(activation, function, layer):
+    name, shape, weight_shape, options = LAYERS[layer]
+    operands = torch.randn(shape), torch.randn(weight_shape)
+    with in_onednn_by_default():
+        result = getattr(primcache, name)(*operands, **options, activation=activation)
+    assert_matches(result, function(getattr(F, name)(*operands, **options)), atol=1e-4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,13 +36,53 @@ ACTIVATIONS: dict[str, tuple[Operator, tuple[Any, ...]]] = {
     **{op.name: (op, _DEFAULTS.get(op.name, ())) for op in activations.OPERATORS},
     "gelu_tanh": (activations.GELU, ("tanh",)),
 }
-"""For each value of ``activation=``, the operator and its parameters."""
+"""For each plain value of ``activation=``, the operator and its parameters."""
+
+_WITH_NUMBERS = {"leaky_relu": "leaky_relu(SLOPE)", "hardtanh": "hardtanh(LOW, HIGH)"}
+
+
+def spelled(name: str, *numbers: object) -> str | None:
+    """The value of ``activation=`` for a slope or two bounds; None if these can't be fused.
+
+    A bound may be infinite.
+    """
+    floats = [float(each) for each in numbers if isinstance(each, int | float)]
+    if len(floats) != len(numbers) or not _takes(name, floats):
+        return None
+    return f"{name}({', '.join(map(repr, floats))})"
+
+
+def _takes(name: str, numbers: Sequence[float]) -> bool:
+    if name not in _WITH_NUMBERS or len(numbers) != len(_DEFAULTS[name]):
+        return False
+    if name == "leaky_relu":
+        return arguments.is_real(numbers[0])
+    low, high = numbers
+    return low <= high and all(arguments.is_real(it) or abs(it) == math.inf for it in numbers)
+
+
+def parsed(activation: object) -> tuple[Operator, tuple[Any, ...]]:
+    """The operator and the parameters that a value of ``activation=`` stands for."""
+    if isinstance(activation, str):
+        if activation in ACTIVATIONS:
+            return ACTIVATIONS[activation]
+        name, _, rest = activation.partition("(")
+        try:
+            numbers = tuple(float(each) for each in rest[:-1].split(","))
+        except ValueError:
+            numbers = ()
+        if rest.endswith(")") and _takes(name, numbers):
+            return ACTIVATIONS[name][0], numbers
+    forms = ", ".join((*ACTIVATIONS, *_WITH_NUMBERS.values()))
+    raise ValueError(f"activation must be one of {forms}, got {activation!r}")
 
 
 def function_of(activation: str | None) -> Function:
     if activation is None:
         return Function("")
-    op, parameters = ACTIVATIONS[activation]
+    op, parameters = parsed(activation)
+    if op is activations.HARDTANH:  # whose own kernels take no infinite bound
+        return Function("clip", tuple(map(arguments.canonical, parameters)))
     return FUNCTIONS[op.name](*parameters)
 
 
@@ -76,7 +117,7 @@ def finish(product: Tensor, residual: Tensor | None, activation: str | None) -> 
         product = product + residual
     if activation is None:
         return product
-    op, parameters = ACTIVATIONS[activation]
+    op, parameters = parsed(activation)
     activated: Tensor = op.reference(product, *parameters)
     return activated
 
@@ -90,7 +131,7 @@ def before_activation(gradient: Tensor, saved: Saved, reference: Callable[..., T
     *attributes, activation = saved.attributes
     if activation is None:
         return gradient
-    op, parameters = ACTIVATIONS[activation]
+    op, parameters = parsed(activation)
     assert op.gradient is not None
     before = reference(*saved.operands, *attributes, None)
     after = op.reference(before, *parameters) if op.gradient.reads_result else None
@@ -138,9 +179,10 @@ def call_fused(
     fuses = True
     if activation is not None:
         if not isinstance(activation, str) or activation not in ACTIVATIONS:
-            raise ValueError(
-                f"{op.name}: activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}"
-            )
+            try:
+                parsed(activation)
+            except ValueError as error:
+                raise ValueError(f"{op.name}: {error}") from None
         # Backward needs the activation's input, which a fused kernel never stores.
         fuses = not (is_grad_enabled() and needs_gradient((*operands, residual)))
     if residual is not None and fuses:

@@ -71,7 +71,7 @@ def test_convolutions_take_bfloat16_and_keep_their_dtype_under_int8(lowered, pre
         assert "primcache:widened" not in kernels
     else:
         assert 0.9999 < cosine(actual, expected) < 1 - 1e-12
-        assert kernels == {"primcache:widened"}
+        assert kernels in ({"primcache:product"}, {"primcache:widened"})  # by the processor
 
 
 def test_explain_gives_each_layers_precision_and_bytes():

@@ -17,6 +17,7 @@ from torch._compile import _disable_dynamo
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad, profiler
 from torch.fx import Node
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -281,6 +282,27 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+weight_norm = torch._weight_norm
+FUSED_ATTENTION, FUSED_ENCODER_LAYER = (
+    "_native_multi_head_attention",
+    "_transformer_encoder_layer_fwd",
+)
+"""The names in ``torch`` of what the fast paths of its transformer modules call."""
+
+
+def weight_norm_of(module: Any) -> tuple[Tensor, Tensor, int] | None:
+    """The arguments of `weight_norm`, if that alone computes a module's ``weight`` for a call."""
+    if "weight" in vars(type(module)):
+        steps = module._modules.get("parametrizations", {"weight": ()})["weight"]
+        if [*map(type, steps)] == [nn.utils.parametrizations._WeightNorm]:
+            return steps.original1, steps.original0, steps[0].dim
+    elif "weight" in vars(module):
+        hook = next(reversed(module._forward_pre_hooks.values()), None)
+        if type(hook) is WeightNorm and hook.name == "weight":
+            return module.weight_v, module.weight_g, hook.dim
+    return None
 
 
 def has_one_width(attention: nn.MultiheadAttention) -> bool:

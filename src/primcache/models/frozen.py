@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -9,14 +10,13 @@ from torch import Tensor
 
 from primcache.core import library, settings
 from primcache.core.binding import Binding, Signature
-from primcache.core.dtypes import FLOAT32, FLOATS, INT8
+from primcache.core.dtypes import FLOAT32, FLOATS
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
-from primcache.core.steps import Matrix
 from primcache.models.read_only import ReadOnly, StateValue, refuse
 from primcache.ops.products import LINEAR
 from primcache.pytorch import compat, huge_pages
-from primcache.pytorch.packing import PackedWeight, Precision
+from primcache.pytorch.packing import PackedWeight, Precision, unpack_rows
 from primcache.pytorch.tensors import dtype_of, meta_of
 
 _FORMAT_VERSION = 2
@@ -39,26 +39,22 @@ class Contents:
         weight: Tensor,
         precision: Precision | None,
         is_transposed: bool,
-        int8_bytes: Tensor | None = None,
+        panels: Tensor | None = None,
     ) -> None:
         """`is_transposed` says that the weight is stored inputs by outputs.
 
-        With `int8_bytes`, which are the packed matrix, `weight` only gives its shape and dtype.
+        With `panels`, which are the packed matrix, `weight` only gives its layout and dtype.
         """
         self.is_transposed, self.required_grad = is_transposed, weight.requires_grad
         self.meta = Meta.dense(*meta_of(weight)[::2], meta_of(weight).order)
-        values = weight.detach().T if is_transposed else weight.detach()
-        self.packed = PackedWeight(lambda: values, meta_of(values), True, precision)
-        if int8_bytes is None:
+        if panels is None:
+            values = weight.detach().T if is_transposed else weight.detach()
+            self.packed = PackedWeight(lambda: values, meta_of(values), True, precision)
             self.packed._freeze(first_format(self.packed))
         else:
-            format = self._int8_format()
-            buffer = huge_pages.allocate(format.nbytes).copy_(int8_bytes.view(format.nbytes))
-            self.packed._freeze(format, buffer)
-
-    def _int8_format(self) -> WeightFormat:
-        columns, inner = self.packed.shape
-        return WeightFormat.of_matrix(Matrix(INT8, columns, inner), torch.get_num_threads())
+            shape, strides, dtype = self.meta
+            meta = Meta(shape[::-1], strides[::-1], dtype) if is_transposed else self.meta
+            self.packed = PackedWeight._of_panels(panels, meta, precision)
 
     @property
     def is_rounded(self) -> bool:
@@ -76,8 +72,7 @@ class Contents:
 
     def _integers(self) -> Tensor | None:
         """Quantising the rounded values again would not give the same ones."""
-        is_int8 = self.packed.precision == "int8"
-        return self.packed._buffer(self._int8_format()) if is_int8 else None
+        return self.packed._in_panels() if self.packed.precision == "int8" else None
 
     def converted(self, values: Tensor) -> Contents:
         """`values` are its own, in another dtype or memory format."""
@@ -87,6 +82,18 @@ class Contents:
         with torch.inference_mode(False):
             values = self.packed.unpack()
             return values.T.detach() if self.is_transposed else values
+
+    @cached_property
+    def _panels(self) -> Tensor:
+        """Kept, since a product that oneDNN computes lets go of them."""
+        return self.packed._in_panels()
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """What an embedding reads."""
+        is_table = len(self.meta.shape) == 2 and not self.is_transposed
+        if is_table and indices.dtype in (torch.int32, torch.int64):
+            return unpack_rows(self.packed, self._panels, indices)
+        return torch.embedding(self.values(), indices)
 
 
 def first_format(packed: PackedWeight) -> WeightFormat:
@@ -196,6 +203,14 @@ class FrozenWeight(ReadOnly):
     def operand_for(self, function: object) -> Tensor:
         return self.held if function in HANDLE_OPERATORS else self.thawed()
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.ops.aten.embedding.default and getattr(args[0], "is_handle", False):
+            return torch.ops.primcache.rows(args[0].held, args[1])
+        return super().__torch_dispatch__(function, types, args, kwargs)
+
     def view_of(self, function: object, args: Any, kwargs: Any) -> Any:
         if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return FrozenWeight(self.held, self.stride(), self.is_handle)
@@ -221,6 +236,10 @@ class FrozenWeight(ReadOnly):
         # ``weight.data = weight.data.to(dtype)`` is how libraries cast one parameter.
         if name == "data" and self.is_handle and self._has_values(value):
             self.convert(value)
+            return
+        # And this is how transformers resizes a vocabulary.
+        if name == "data" and self.is_handle and _is_resized(self, value):
+            self.thaw(value.thawed().clone() if isinstance(value, ReadOnly) else value)
             return
         super().__setattr__(name, value)
         if name == "requires_grad":
@@ -262,7 +281,17 @@ class FrozenWeight(ReadOnly):
         return _unpickle, (_FORMAT_VERSION, *contents.stored(self.trains))
 
 
-def _unpickle(version: int, values: Tensor, *options: Any) -> Tensor:
+def _is_resized(table: Tensor, other: Tensor) -> bool:
+    return table.dim() == 2 and table.shape[1:] == other.shape[1:] and len(table) != len(other)
+
+
+def _unpickle(
+    version: int,
+    values: Tensor,
+    precision: Precision | None,
+    is_transposed: bool,
+    integers: Tensor | None = None,
+) -> Tensor:
     """Stored pickles name this function: it must keep its name, module and arguments."""
     if version != _FORMAT_VERSION:
         raise ValueError(
@@ -270,22 +299,28 @@ def _unpickle(version: int, values: Tensor, *options: Any) -> Tensor:
             "upgrade primcache to read it"
         )
     # This may be the first use of primcache. Only an int8 matrix needs no oneDNN.
-    if library.loaded() is None and options[0] != "int8":
+    if library.loaded() is None and precision != "int8":
         return values
-    return FrozenWeight.of(Contents(values, *options))
+    if integers is not None:
+        integers = huge_pages.allocate(integers.numel()).copy_(integers)
+    return FrozenWeight.of(Contents(values, precision, is_transposed, integers))
 
 
-def _thaw(handle: Tensor, strides: list[int]) -> Tensor:
-    contents = contents_of(handle)
-    if contents is None:
-        refuse("export")
-    return contents.values()
+def _contents_behind(handle: Tensor) -> Contents:
+    return contents_of(handle) or refuse("export")
 
 
 _library.define("thaw(Tensor handle, SymInt[] strides) -> Tensor")
-_library.impl("thaw", _thaw, "CPU")
+_library.impl("thaw", lambda handle, _: _contents_behind(handle).values(), "CPU")
 torch.library.register_fake(
     "primcache::thaw",
     lambda handle, strides: handle.new_empty_strided(handle.shape, strides),
+    lib=_library,
+)
+_library.define("rows(Tensor handle, Tensor indices) -> Tensor")
+_library.impl("rows", lambda handle, indices: _contents_behind(handle).rows(indices), "CPU")
+torch.library.register_fake(
+    "primcache::rows",
+    lambda handle, indices: handle.new_empty((*indices.shape, *handle.shape[1:])),
     lib=_library,
 )

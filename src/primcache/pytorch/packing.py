@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from primcache.core import native
-from primcache.core.dtypes import BFLOAT16, FLOATS, INT8, UINT8
+from primcache.core.dtypes import BFLOAT16, FLOATS, INT8, UINT8, DType
 from primcache.core.formats import WeightFormat
 from primcache.core.front import front
 from primcache.core.layout import Meta
@@ -20,6 +21,7 @@ from primcache.core.operator import Number, Operand, Packed
 from primcache.core.steps import Matrix
 from primcache.observe import extras, listeners
 from primcache.pytorch import arrays, compat, huge_pages
+from primcache.pytorch.panels import columns_of
 from primcache.pytorch.tensors import dtype_of, empty, meta_of, torch_dtype
 
 Precision = Literal["bfloat16", "int8"]
@@ -40,6 +42,18 @@ def check_precision(precision: object) -> None:
         raise ValueError(f"precision must be None, 'bfloat16' or 'int8', got {precision!r}")
 
 
+def _stored_dtype(meta: Meta, precision: Precision | None) -> DType:
+    if precision == "int8" and len(meta.shape) <= 2:
+        return INT8
+    return BFLOAT16 if precision == "bfloat16" else meta.dtype
+
+
+def panel_format(meta: Meta, precision: Precision | None) -> WeightFormat:
+    """A weight as the matrix of our own products, whose bytes are the same on every processor."""
+    matrix = Matrix(_stored_dtype(meta, precision), meta.shape[0], math.prod(meta.shape[1:]))
+    return WeightFormat.of_matrix(matrix, torch.get_num_threads())
+
+
 class PackedWeight:
     """A snapshot of a weight for `linear` or a convolution. Make one with `pack`.
 
@@ -58,13 +72,32 @@ class PackedWeight:
         """What is packed is what is read, except in a cast that shares the original's buffers."""
         self._meta = meta
         self._precision = None if precision == "int8" and is_convolution else precision
-        stored = {"bfloat16": BFLOAT16, "int8": INT8, None: meta.dtype}[self._precision]
+        stored = _stored_dtype(meta, precision)
         # A convolution skips its padding, where torch would multiply it by these values.
         is_finite = not is_convolution or _is_finite(read(), torch_dtype(stored))
         self._operand = Packed(meta, is_finite, stored, of_model)
         self._layouts: dict[int, tuple[WeightFormat, Tensor]] = {}
         self._casts: dict[torch.dtype, PackedWeight] = {}
         self._is_frozen = False
+
+    @classmethod
+    def _of_panels(cls, panels: Tensor, meta: Meta, precision: Precision | None) -> PackedWeight:
+        """A model's frozen weight on bytes in `panel_format`, which are not copied."""
+        format = panel_format(meta, precision)
+        if meta_of(panels) != Meta.dense((format.nbytes,), UINT8):
+            raise ValueError(
+                f"expected {format.nbytes} bytes for a packed weight of shape {meta.shape}, "
+                f"got {panels.dtype} of shape {tuple(panels.shape)}"
+            )
+        packed = cls(partial(_unpacked, format, panels, meta), meta, True, precision)
+        packed._freeze(format, panels)
+        return packed
+
+    def _in_panels(self) -> Tensor:
+        """Its bytes in `panel_format`. If it holds none such, it does not keep these."""
+        format = panel_format(self._meta, self._precision)
+        alike = [data for other, data in list(self._layouts.values()) if format.is_like(other)]
+        return alike[0] if alike else self._pack(format)
 
     @property
     def shape(self) -> torch.Size:
@@ -109,9 +142,7 @@ class PackedWeight:
             return self._read().to(torch.bfloat16, copy=True).to(self.dtype)
         held = next(iter(list(self._layouts.values())), None)
         if held is None:
-            format = WeightFormat.of_matrix(
-                Matrix(INT8, self.shape[0], self.shape[1]), torch.get_num_threads()
-            )
+            format = panel_format(self._meta, "int8")
             held = format, _packed(self._read_source(), format)
         return _unpacked(*held, self._meta)
 
@@ -228,6 +259,24 @@ def _unpacked(format: WeightFormat, buffer: Tensor, meta: Meta) -> Tensor:
         values = _transferred(buffer, format, plain, True).view(meta.shape)
     wanted = Meta.dense(meta.shape, meta.dtype, meta.order)
     return values if meta_of(values) == wanted else empty(wanted).copy_(values)
+
+
+def unpack_rows(weight: PackedWeight, panels: Tensor, indices: Tensor) -> Tensor:
+    """``weight.unpack()[indices]``, which reads no more of its `panels` than those rows."""
+    meta, count = weight._meta, indices.numel()
+    if count:
+        lowest, highest = map(int, indices.aminmax())
+        if lowest < 0 or highest >= meta.shape[0]:
+            raise IndexError(
+                f"index out of range: expected 0 to {meta.shape[0] - 1}, "
+                f"got {lowest if lowest < 0 else highest}"
+            )
+    few = Meta.dense((count, meta.shape[1]), meta.dtype)
+    if not count:
+        return empty(few).view(*indices.shape, meta.shape[1])
+    matrix = Matrix(weight._operand.stored, *meta.shape)
+    chosen = columns_of(matrix, panels, indices.flatten())
+    return _unpacked(panel_format(few, weight.precision), chosen, few).view(*indices.shape, -1)
 
 
 def pack(weight: arrays.Array, *, precision: Precision | None = None) -> PackedWeight:

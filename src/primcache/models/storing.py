@@ -1,0 +1,277 @@
+"""save_model and load_model.
+
+A frozen weight is stored in `panel_format`, and any other tensor as it is. Every size that a
+kernel gets comes from the model that is being filled: the file's are only compared with those.
+"""
+
+from __future__ import annotations
+
+import glob
+import inspect
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from primcache.core.dtypes import FLOATS
+from primcache.core.layout import Meta
+from primcache.models import modules, registry, stored_file
+from primcache.models.frozen import Contents, FrozenWeight, contents_of
+from primcache.models.optimization import Model, optimize, options_of
+from primcache.observe.text import printable
+from primcache.pytorch.packing import check_precision
+from primcache.pytorch.tensors import dtype_of, meta_of
+
+_SETTINGS = (
+    *("stride", "padding", "padding_mode", "output_padding", "dilation", "groups", "kernel_size"),
+    *("eps", "variance_epsilon", "num_groups", "approximate", "negative_slope"),
+    *("num_heads", "num_attention_heads", "head_dim"),
+)
+"""Attributes that change a module's results and no tensor's shape."""
+_FOR_WEIGHTS = "exclude", "precision", "freeze"
+_DTYPES = {dtype_of(dtype).name: dtype for dtype in stored_file.DTYPES}
+
+
+class _Record(NamedTuple):
+    """What the description says of one tensor."""
+
+    names: list[str]
+    """More than one if it is tied. The first names its data."""
+    dtype: str
+    shape: list[int]
+    order: list[int]
+    """Its dimensions from outermost to innermost in memory. Plain data is stored in that order."""
+    packing: str | None
+    """None for plain data."""
+
+
+def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Stores a model that was optimised with ``freeze=True``, for `load_model`.
+
+    The file is in safetensors' format, and has every parameter and buffer and `optimize`'s options.
+    It is written whole or not at all, and a model that has mapped an earlier one keeps that.
+    """
+    options = options_of(model)
+    if options is None or not options["freeze"]:
+        got = "a plain one" if options is None else "one that is not frozen"
+        raise ValueError(f"expected a model that was optimised with freeze=True, got {got}")
+    for name, module in model.named_modules():
+        has = getattr(module, "_primcache_precision", options["precision"])
+        if modules.storage_of(module) and has != options["precision"]:
+            _differ(f"precision={options['precision']!r} throughout", f"{has!r} in {name!r}")
+    groups: dict[int, tuple[Tensor, list[str]]] = {}
+    for name, tensor in _tensors_of(model).items():
+        groups.setdefault(id(tensor), (tensor, []))[1].append(name)
+    for name, value in model.state_dict(keep_vars=True).items():
+        if id(value) not in groups:
+            _differ("a model whose state is all in parameters and buffers", f"one with {name!r}")
+    stored = [_stored(tensor, names) for tensor, names in groups.values()]
+    description = {
+        "options": options,
+        "modules": _architecture(model),
+        "tensors": [record._asdict() for record, _ in stored],
+    }
+    stored_file.write(Path(path), description, {record.names[0]: data for record, data in stored})
+
+
+def load_model(model: Model, path: str | os.PathLike[str]) -> Model:
+    """Fills a model, which may be on the meta device, from a file of `save_model`, and returns it.
+
+    The model gets the file's dtypes, ties and options, and is frozen and in eval mode. Its tensors
+    are mapped, so all the processes that load one file share one copy. A damaged file, a later
+    format or another architecture raises `ValueError`, and leaves the model as it was.
+    """
+    own = _tensors_of(model)
+    try:
+        with torch.inference_mode(False), torch.device("cpu"):
+            description, data = stored_file.read(Path(path))
+            options, architecture, records = _parts_of(description)
+            _compare_tensors(own, records)
+            _compare_modules(model, architecture)
+            loaded: dict[str, Tensor] = {}
+            for record in records:
+                tensor = _loaded(model, own, record, data, options.get("precision"))
+                loaded |= dict.fromkeys(record.names, tensor)
+            _install(model, loaded, options)
+    except ValueError as error:
+        raise ValueError(printable(f"can't load {os.fspath(path)}: {error}")) from None
+    return model
+
+
+def _differ(expected: str, got: object) -> NoReturn:
+    raise ValueError(printable(f"expected {expected}, got {got}"))
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
+
+
+def _architecture(model: nn.Module) -> dict[str, dict[str, str]]:
+    def facts(module: nn.Module) -> Iterator[tuple[str, str]]:
+        yield "class", type(module).__name__
+        for name in _SETTINGS:
+            value = vars(module).get(name)
+            parts = value if isinstance(value, tuple | list) else [value]
+            if all(isinstance(part, int | float | str) for part in parts):
+                yield name, json.dumps(value)
+
+    return {name: dict(facts(module)) for name, module in model.named_modules()}
+
+
+def _packing(is_transposed: bool) -> str:
+    return "transposed panels" if is_transposed else "panels"
+
+
+def _stored(tensor: Tensor, names: list[str]) -> tuple[_Record, Tensor]:
+    contents = contents_of(tensor)
+    is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in stored_file.DTYPES
+    if not contents and not (is_dense and is_plain):
+        got = f"a {tensor.layout} {type(tensor).__name__} of {tensor.dtype} on {tensor.device}"
+        _differ(f"a plain CPU tensor as {names[0]!r}", got)
+    meta = meta_of(tensor)
+    record = _Record(names, meta.dtype.name, [*meta.shape], [*meta.order], None)
+    if contents:
+        packing = _packing(contents.is_transposed)
+        return record._replace(packing=packing), contents.packed._in_panels()
+    return record, tensor.detach().permute(meta.order)
+
+
+def _parts_of(description: Any) -> tuple[dict[str, Any], dict[str, Any], list[_Record]]:
+    """Checks their types, since checksums don't tell who wrote a file."""
+
+    def is_list(values: object, kind: type) -> bool:
+        return type(values) is list and all(type(value) is kind for value in values)
+
+    options, architecture, tensors = map(description.get, ("options", "modules", "tensors"))
+    if not (type(architecture) is dict and is_list([*architecture.values()], dict)):
+        _differ("a table of modules", f"{architecture!r:.80}")
+    if not is_list(tensors, dict) or any({*each} != {*_Record._fields} for each in tensors):
+        _differ("a list of tensors", f"{tensors!r:.80}")
+    records = [_Record(**each) for each in tensors]
+    for record in records:
+        names, dtype, shape, order, _ = record
+        has_layout = is_list(shape, int) and is_list(order, int)
+        has_layout = has_layout and sorted(order) == [*range(len(shape))]
+        if not (is_list(names, str) and names and dtype in [*_DTYPES] and has_layout):
+            _differ("a tensor's names, dtype and layout", f"{record!r:.200}")
+    if type(options) is not dict or options.get("freeze") is not True:
+        _differ("the options of a frozen model", f"{options!r:.80}")
+    defaults = {name: it.default for name, it in inspect.signature(optimize).parameters.items()}
+    check_precision(options.get("precision"))
+    for name, value in options.items():
+        is_flag = type(defaults.get(name)) is type(value) is bool
+        if not (is_flag or name == "precision" or (name == "exclude" and is_list(value, str))):
+            _differ("an option that this release's optimize takes", f"{name}={value!r:.80}")
+    return options, architecture, records
+
+
+def _compare_tensors(own: Mapping[str, Tensor], records: list[_Record]) -> None:
+    stored = {name: record for record in records for name in record.names}
+    for name, tensor in own.items():
+        if name not in stored:
+            _differ(f"{name!r} in the file", "no such tensor")
+        _, dtype, shape, *_ = stored[name]
+        if nn.parameter.is_lazy(tensor):
+            _differ("a model whose lazy modules have run", f"no shape for {name!r}")
+        if [*tensor.shape] != shape:
+            _differ(f"the model's shape {tuple(tensor.shape)} for {name!r}", tuple(shape))
+        are_floats = tensor.is_floating_point() and _DTYPES[dtype].is_floating_point
+        if not are_floats and tensor.dtype != _DTYPES[dtype]:
+            _differ(f"the model's {tensor.dtype} for {name!r}", dtype)
+    for name, count in Counter(name for record in records for name in record.names).items():
+        if name not in own or count > 1:
+            _differ("only the model's tensors in the file, once each", f"{name!r} too")
+
+
+def _compare_modules(model: nn.Module, stored: Mapping[str, Mapping[str, Any]]) -> None:
+    own = _architecture(model)
+    for name in own | dict(stored):
+        ours, theirs = own.get(name, {"class": "none"}), stored.get(name, {"class": "none"})
+        for fact, value in ours.items():
+            if theirs.get(fact, value) != value:
+                _differ(f"the model's {fact} {value} for the module {name!r}", theirs[fact])
+    for name, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                raise ValueError(
+                    f"expected only parameters and buffers on the meta device, got the attribute "
+                    f"{attribute!r} of {name!r}: make it a buffer, or make the model on the CPU"
+                )
+
+
+def _loaded(
+    model: nn.Module,
+    own: Mapping[str, Tensor],
+    record: _Record,
+    data: Mapping[str, Tensor],
+    precision: Any,
+) -> Tensor:
+    name, dtype = record.names[0], _DTYPES[record.dtype]
+    if name not in data:
+        _differ(f"data for {name!r}", "none")
+    values = data[name]
+    parameters = [own[each] for each in record.names if isinstance(own[each], nn.Parameter)]
+    trains = any(it.trains if contents_of(it) else it.requires_grad for it in parameters)  # type: ignore[attr-defined]
+    if record.packing is None:
+        shape = tuple(record.shape[dim] for dim in record.order)
+        if (values.dtype, values.shape) != (dtype, shape):
+            _differ(
+                f"{dtype} of shape {shape} as {name!r}", f"{values.dtype} of {(*values.shape,)}"
+            )
+        values = values.permute([*map(record.order.index, range(len(shape)))]).detach()
+        return nn.Parameter(values, trains) if parameters else values
+    holders = (each.rpartition(".") for each in record.names)
+    storages = {
+        modules.storage_of(model.get_submodule(at)) for at, _, leaf in holders if leaf == "weight"
+    }
+    is_transposed = registry.TRANSPOSED in storages
+    can_pack = any(storages) and dtype_of(dtype) in FLOATS and own[name].numel() > 0
+    packing = _packing(is_transposed) if can_pack else None
+    if record.packing != packing:
+        _differ(f"{packing or 'plain values'} for {name!r}", record.packing)
+    meta = Meta.dense(tuple(own[name].shape), dtype_of(dtype), record.order)
+    form = torch.empty_strided(*meta[:2], dtype=dtype, device="meta", requires_grad=trains)
+    return FrozenWeight.of(Contents(form, precision, is_transposed, values))
+
+
+def _install(model: nn.Module, tensors: Mapping[str, Tensor], options: dict[str, Any]) -> None:
+    """Only `optimize` can still refuse, and all is then put back."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "__class__", type(module))
+            tables = [each for each in vars(module).values() if isinstance(each, dict)]
+            for table in (vars(module), *tables):
+                undo.callback(table.update, dict(table))
+                undo.callback(table.clear)
+            # Or else `optimize` would take the new weights to have the old precision.
+            if isinstance(module, modules.Optimized):
+                modules.release(module)
+        for name, tensor in tensors.items():
+            holder, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(holder), leaf, tensor)
+        model.eval()
+        options = options | {"exclude": [*options.get("exclude", ()), *_plain_tables(model)]}
+        if options.get("skip_padding"):
+            # Its trial runs before layers are taken, and would unpack every weight for each call.
+            optimize(model, **{name: options[name] for name in _FOR_WEIGHTS if name in options})
+        optimize(model, **options)
+        undo.pop_all()
+
+
+def _plain_tables(model: nn.Module) -> Iterator[str]:
+    """The tied embeddings that were kept from freezing, which no option records."""
+    layers = {id(module.weight) for module in model.modules() if modules.storage_of(module)}
+    for name, module in model.named_modules():
+        is_tied = isinstance(module, nn.Embedding) and id(module.weight) in layers
+        if is_tied and not contents_of(module.weight):
+            yield glob.escape(name)

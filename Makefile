@@ -114,7 +114,7 @@ UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 
 	$(PASSIVE) $(PROFILED) $(SANITIZED)/bin/python -m pytest $(PYTEST_FLAGS) --capture=sys
 
 test-sanitizers: $(SANITIZED)/.installed
-	$(UNDER_SANITIZERS) $(WORKERS) tests/robustness/test_sanitizers.py tests/pytorch/test_run.py tests/core/test_front.py
+	$(UNDER_SANITIZERS) $(WORKERS) tests/robustness/test_sanitizers.py tests/models/test_programs.py tests/core/test_front.py
 	$(UNDER_SANITIZERS) $(PROPERTIES)
 
 test-huge $(LIGHT): test-%: $(DEV)

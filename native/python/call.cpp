@@ -113,7 +113,7 @@ class Call {
             const View &view = views_[slot];
             if (view.shape.is_tensor())
                 as_pattern ? words.add_pattern(view.shape, view.dtype_word(), slot == PC_RESULT)
-                           : words.add_tensor(view);
+                           : words.add_tensor(view.shape, view.dtype_word());
             else if (slot >= count_)
                 continue;
             else if (PyObject *const value = values_[slot]; is_packed(value))
@@ -144,7 +144,10 @@ class Call {
         }
         SharedKnown known = learn();
         front.learnt.insert(exact, known);
-        if (known->loops && known->loops->is_resizable) front.patterns.insert(pattern, known);
+        // Only a result that the operands broadcast to can be worked out here.
+        if (known->loops && known->loops->is_resizable && !known->loops->reads_shapes &&
+            !known->flags)
+            front.patterns.insert(pattern, known);
         return known;
     }
 
@@ -230,14 +233,7 @@ class Call {
 } // namespace
 
 Ref call(PyObject *op, PyObject *operands, PyObject *attributes, PyObject *out, PyObject *inplace) {
-    try {
-        return Call(op, operands, attributes, out, inplace).perform();
-    } catch (const PythonError &) {
-        // oneDNN could not build a kernel that it had chosen. Python now knows that it is refused.
-        if (!PyErr_ExceptionMatches(front.unsupported_type)) throw;
-        PyErr_Clear();
-    }
-    return Call(op, operands, attributes, out, inplace).perform();
+    return again_if_refused([&] { return Call(op, operands, attributes, out, inplace).perform(); });
 }
 
 } // namespace primcache

@@ -14,14 +14,15 @@ int Front::settings() const {
 }
 
 void Front::forget_signatures() {
+    ++generation;
     patterns.clear();
     resized.clear();
     learnt.clear();
 }
 
-void Job::publish(PyObject *binding, double seconds) const {
+void Job::publish(PyObject *binding, double seconds, PyObject *site) const {
     invoke(front.hooks.publish, binding, from_integer(outcome), built ? built : Py_None,
-           Ref::own(PyFloat_FromDouble(seconds)));
+           Ref::own(PyFloat_FromDouble(seconds)), site);
 }
 
 pc_status perform_tasks(Task *&next, Task *end, bool is_timed, bool is_brief) {

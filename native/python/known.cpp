@@ -8,6 +8,30 @@ namespace {
 // Larger tensors are left to Python, which knows the limit for each dtype.
 constexpr int64_t most_resized_elements = (int64_t{1} << 29) - 1;
 
+// The shapes of a sequence of `Meta`, in which None stands for no tensor.
+class Shapes {
+  public:
+    explicit Shapes(PyObject *given) {
+        const std::vector<Ref> metas = items_of(given);
+        if (metas.size() > most) throw Failure(PC_FAILED, "expected at most 4 operands");
+        for (size_t slot = 0; slot < metas.size(); ++slot) {
+            if (metas[slot] == Py_None) continue;
+            sizes_[slot] = to_integers(attribute(metas[slot], "shape"));
+            strides_[slot] = to_integers(attribute(metas[slot], "strides"));
+            shapes_[slot] = {int(sizes_[slot].size()), sizes_[slot].data(), strides_[slot].data()};
+        }
+    }
+    Shapes(const Shapes &) = delete;
+
+    Shape *data() { return shapes_; }
+
+  private:
+    static constexpr size_t most = PC_RESULT + 2;
+
+    std::vector<int64_t> sizes_[most], strides_[most];
+    Shape shapes_[most];
+};
+
 Key with_sizes(Key key, const Nest &nest) {
     key.sized = mixed(key.sized, nest.rank << 8 | (nest.axis + 1));
     for (int loop = 0; loop < nest.rank; ++loop) {
@@ -55,27 +79,6 @@ void read_loops(Known &known, PyObject *given) {
 
 } // namespace
 
-Shapes::Shapes(PyObject *given) {
-    const std::vector<Ref> metas = items_of(given);
-    if (metas.size() > most) throw Failure(PC_FAILED, "expected at most 4 operands");
-    for (size_t slot = 0; slot < metas.size(); ++slot) {
-        if (metas[slot] == Py_None) continue;
-        sizes_[slot] = to_integers(attribute(metas[slot], "shape"));
-        strides_[slot] = to_integers(attribute(metas[slot], "strides"));
-        shapes_[slot] = {int(sizes_[slot].size()), sizes_[slot].data(), strides_[slot].data()};
-    }
-}
-
-bool Shapes::have_pattern_of(const Shapes &other) const {
-    Words own, others;
-    for (size_t slot = 0; slot < most; ++slot) {
-        own.add_pattern(shapes_[slot], 0, false);
-        others.add_pattern(other.shapes_[slot], 0, false);
-    }
-    return own.is_complete() && others.is_complete() &&
-           std::equal(own.begin(), own.end(), others.begin(), others.end());
-}
-
 Key to_key(PyObject *bytes) {
     if (PyBytes_Size(bytes) != sizeof(Key)) throw Failure(PC_FAILED, "expected a key of 16 bytes");
     Key key;
@@ -106,6 +109,9 @@ Known::Known(PyObject *given, PyObject *facts) : binding(Ref::share(given)), ori
     identity.has_inplace_form = is_true(fact("has_inplace_form"));
     for (const int64_t operand : to_integers(fact("overwrites"))) overwrites |= 1u << operand;
     prepares = is_true(fact("prepares"));
+    stages = is_true(fact("stages"));
+    if (Ref given_format = fact("format"); given_format != Py_None)
+        format = std::move(given_format);
     converts = is_true(fact("converts"));
     fits_destination = is_true(fact("fits_destination"));
     if (const Ref given_loops = fact("loops"); given_loops != Py_None) {
@@ -114,10 +120,11 @@ Known::Known(PyObject *given, PyObject *facts) : binding(Ref::share(given)), ori
     }
 }
 
-SharedKnown Known::resized(const Shape *given) const {
+SharedKnown Known::resized(const Shape *given, const int64_t *result) const {
     const int rank = loops->rank, fixed = loops->fixed_dims;
     int64_t sizes[Nest::most_loops], strides[Nest::most_loops], elements = 1;
     std::fill_n(sizes, rank, 1);
+    if (loops->reads_shapes) std::copy_n(result, rank, sizes);
     std::copy_n(loops->fixed[PC_RESULT], fixed, sizes + rank - fixed);
     for (int slot = 0; slot <= PC_RESULT; ++slot) {
         const Shape &shape = given[slot];
@@ -126,7 +133,7 @@ SharedKnown Known::resized(const Shape *given) const {
         const bool is_large =
             std::accumulate(shape.sizes, end, 1.0, std::multiplies()) > most_resized_elements;
         if (is_large || !std::equal(end - fixed, end, loops->fixed[slot])) return nullptr;
-        for (int dim = 0; dim < shape.rank - fixed; ++dim) {
+        for (int dim = 0; dim < shape.rank - fixed && !loops->reads_shapes; ++dim) {
             int64_t &size = sizes[rank - shape.rank + dim];
             if (size == 1) size = shape.sizes[dim];
             if (shape.sizes[dim] != 1 && shape.sizes[dim] != size) return nullptr;
@@ -146,6 +153,7 @@ SharedKnown Known::resized(const Shape *given) const {
     known->original = original;
     known->identity = identity;
     known->prepares = prepares;
+    known->format = format;
     known->loops = std::make_unique<Loops>(*loops);
     known->overwrites = overwrites;
     known->fits_destination = fits_destination;

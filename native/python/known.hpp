@@ -26,39 +26,25 @@ struct Known {
     Ref binding;  // null for a resized one, until Python has to be asked about it
     Ref original; // the binding that it was resized from, or its own
     Ref result_form;
+    Ref format; // of its packed weight, or null
     Ref flags, flags_then;
     Identity identity;
     std::unique_ptr<Loops> loops;
     unsigned overwrites = 0; // a bit for each operand
-    bool is_refused = false, prepares = false, converts = false, fits_destination = false;
+    bool is_refused = false, prepares = false, stages = false, converts = false,
+         fits_destination = false;
 
     Known() = default;
     Known(PyObject *binding, PyObject *facts);
 
     // The same call at other sizes, or null if they don't fit together. `shapes` are by slot, with
-    // any destination's in the result's.
-    std::shared_ptr<Known> resized(const Shape *shapes) const;
+    // any destination's in the result's. Steps that read shapes need the sizes of their result too.
+    std::shared_ptr<Known> resized(const Shape *shapes, const int64_t *result = nullptr) const;
 
     bool is_outdated() const;
 };
 
 using SharedKnown = std::shared_ptr<Known>;
-
-// The shapes of a sequence of `Meta`, in which None stands for no tensor.
-class Shapes {
-  public:
-    explicit Shapes(PyObject *metas);
-    Shapes(const Shapes &) = delete;
-
-    Shape *data() { return shapes_; }
-    bool have_pattern_of(const Shapes &other) const;
-
-  private:
-    static constexpr size_t most = PC_RESULT + 2;
-
-    std::vector<int64_t> sizes_[most], strides_[most];
-    Shape shapes_[most];
-};
 
 Key to_key(PyObject *bytes);
 Ref from_key(const Key &key);

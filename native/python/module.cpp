@@ -1,5 +1,5 @@
 // The module primcache._front. Every function takes a fixed number of positional arguments.
-#include "python/front.hpp"
+#include "python/program.hpp"
 #include "python/stamp.hpp"
 
 namespace primcache {
@@ -16,7 +16,11 @@ Ref connect(PyObject *probes, PyObject *hooks) {
                    hook("resize"),         hook("differentiate"), hook("fall_back"),
                    hook("check_writable"), hook("share_memory"),  hook("prepare"),
                    hook("build"),          hook("repair"),        hook("deliver"),
-                   hook("publish"),        hook("error_for")};
+                   hook("publish"),        hook("error_for"),     hook("learn_step"),
+                   hook("resize_step"),    hook("run_step"),      hook("repair_step"),
+                   hook("buffer_of"),      hook("tensor_in"),     hook("new_arena")};
+    front.arenas = hook("arenas");
+    front.arena_name = Ref::own(PyUnicode_InternFromString("arena"));
     front.unsupported_type = hook("unsupported_type");
     front.packed_type = hook("packed_type");
     front.listeners = hook("listeners");
@@ -64,18 +68,6 @@ Ref know(PyObject *binding, PyObject *facts) {
         PyTuple_Pack(2, +Capsule<SharedKnown>::wrap(known), +from_key(known->identity.key)));
 }
 
-Ref resize(PyObject *capsule, PyObject *before, PyObject *now, PyObject *make_binding) {
-    const Known &alike = *Capsule<SharedKnown>::unwrap(capsule);
-    if (!alike.loops || !alike.loops->is_resizable) return none();
-    Shapes shapes(now);
-    const SharedKnown known =
-        shapes.have_pattern_of(Shapes(before)) ? alike.resized(shapes.data()) : nullptr;
-    if (!known) return none();
-    known->binding = invoke(make_binding, from_key(known->identity.key));
-    return Ref::own(
-        PyTuple_Pack(3, +known->binding, +Capsule<SharedKnown>::wrap(known), +known->result_form));
-}
-
 Ref forget_signatures() {
     front.forget_signatures();
     return none();
@@ -88,11 +80,6 @@ Ref run_alone(PyObject *plan, PyObject *source, PyObject *result) {
     task.slots[0] = reinterpret_cast<char *>(to_integer(source));
     task.slots[PC_RESULT] = reinterpret_cast<char *>(to_integer(result));
     perform_tasks(next, &task + 1, false);
-    return none();
-}
-
-Ref run(PyObject *links, PyObject *known, PyObject *offsets, PyObject *tensors, PyObject *repair) {
-    perform_run(links, known, offsets, tensors, repair);
     return none();
 }
 
@@ -175,12 +162,10 @@ PyMethodDef methods[] = {
     method<take_stamp>("take_stamp"),
     method<matches_stamp>("matches_stamp"),
     method<know>("know"),
-    method<resize>("resize"),
     method<forget_signatures>("forget_signatures"),
     method<run_alone>("run_alone"),
-    method<signature_of_run>("signature_of_run"),
-    method<link_run>("link_run"),
-    method<run>("perform_run"),
+    method<load_program>("load_program"),
+    method<run_program>("run_program"),
     method<set_settings>("set_settings"),
     method<lodge>("lodge"),
     method<evict>("evict"),

@@ -46,19 +46,19 @@ void Words::add_value(PyObject *value, const Torch &torch) {
     }
 }
 
-void Words::add_tensor(const View &view) {
+void Words::add_tensor(const Shape &shape, int64_t dtype) {
     add(tensor);
-    add(view.dtype_word() | int64_t{view.shape.rank} << 32);
-    for (int dim = 0; dim < view.shape.rank; ++dim) {
-        add(view.shape.sizes[dim]);
-        add(view.shape.strides[dim]);
+    add(dtype ^ int64_t{shape.rank} << 56);
+    for (int dim = 0; dim < shape.rank; ++dim) {
+        add(shape.sizes[dim]);
+        add(shape.strides[dim]);
     }
 }
 
 void Words::add_pattern(const Shape &shape, int64_t dtype, bool is_written) {
     const auto [rank, sizes, strides] = shape;
     add(tensor);
-    add(dtype | int64_t{rank + 1} << 32);
+    add(dtype ^ int64_t{rank + 1} << 56);
     for (int dim = 0; dim < rank; ++dim) {
         int64_t inner_dims = 0, inner_reach = 0;
         for (int other = 0; other < rank; ++other) {

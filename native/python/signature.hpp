@@ -31,7 +31,7 @@ class Words {
     // Equal values of different types, such as 1, 1.0 and True, get different words.
     void add_value(PyObject *value, const Torch &torch);
 
-    void add_tensor(const View &view);
+    void add_tensor(const Shape &shape, int64_t dtype);
 
     // Only what a kernel that takes its sizes at run time is chosen by: the dtype, the dimensions
     // of size 1, how the strides rank and which leave gaps. An empty or tangled tensor has none.

@@ -22,7 +22,7 @@ std::string_view bytes_of(const View &view) { return {view.data, view.span()}; }
 
 Words form_of(const View &view) {
     Words form;
-    form.add_tensor(view);
+    form.add_tensor(view.shape, view.dtype_word());
     return form;
 }
 

@@ -9,6 +9,38 @@
 namespace primcache {
 namespace {
 
+// Copies square by square, where elements that are read side by side are written far apart.
+template <typename Element>
+void transpose(const char *from, char *to, const Nest &nest, int along, int threads, Team &team) {
+    constexpr int64_t side = 32;
+    const int64_t *const reads = nest.strides[0], *const writes = nest.strides[PC_RESULT];
+    const int last = nest.rank - 1;
+    const int64_t rows = nest.sizes[along], columns = nest.sizes[last];
+    const int64_t down = pieces(rows, side), across = pieces(columns, side);
+    const int64_t squares = nest.elements() / (rows * columns) * down * across;
+    team.for_each_range(squares, threads, [&](int64_t at, int64_t end) {
+        for (; at < end; ++at) {
+            const int64_t column = at % across * side, row = at / across % down * side;
+            int64_t outer = at / across / down;
+            int64_t read = row + column * reads[last], written = row * writes[along] + column;
+            for (int loop = last - 1; loop >= 0; --loop) {
+                if (loop == along) continue;
+                read += outer % nest.sizes[loop] * reads[loop];
+                written += outer % nest.sizes[loop] * writes[loop];
+                outer /= nest.sizes[loop];
+            }
+            const int64_t height = std::min(side, rows - row),
+                          width = std::min(side, columns - column);
+            const int64_t read_step = reads[last], write_step = writes[along];
+            for (int64_t y = 0; y < height; ++y)
+                for (int64_t x = 0; x < width; ++x)
+                    std::memcpy(to + (written + y * write_step + x) * sizeof(Element),
+                                from + (read + y + x * read_step) * sizeof(Element),
+                                sizeof(Element));
+        }
+    });
+}
+
 // Copies a tensor to the places that `strides` give.
 void copy_tensor(const char *from, const Shape &source, char *to, const int64_t *strides,
                  int64_t itemsize, int threads, Team &team) {
@@ -23,6 +55,10 @@ void copy_tensor(const char *from, const Shape &source, char *to, const int64_t 
     const int loops = nest.rank - has_rows;
     const int64_t length = has_rows ? nest.sizes[loops] : 1, elements = nest.elements();
     if (elements * itemsize < serial_copy_bytes) threads = 1;
+    const int along = std::find(reads, reads + nest.rank, 1) - reads;
+    if (along < nest.rank - 1 && writes[nest.rank - 1] == 1 && (itemsize == 4 || itemsize == 2))
+        return (itemsize == 4 ? transpose<uint32_t> : transpose<uint16_t>)(from, to, nest, along,
+                                                                           threads, team);
     team.for_each_range(elements, threads, [&](int64_t at, int64_t end) {
         while (at < end) {
             const int64_t column = at % length, count = std::min(length - column, end - at);

@@ -17,7 +17,7 @@ from torch import nn
 
 import primcache
 from primcache.core import cache, native, settings
-from primcache.models.stretch import Stretch
+from primcache.models.runner import Runner
 from primcache.observe import listeners
 
 CAPACITY = 2
@@ -135,13 +135,13 @@ def test_an_interrupt_at_any_point(name, route, living_plans, monkeypatch):
 @pytest.mark.parametrize("route", ["fastest", "onednn"])
 def test_an_interrupt_at_any_point_of_a_compiled_models_run(route, monkeypatch):
     """The run is called directly, since Dynamo's guards drop any exception that they meet."""
-    runs, call = [], Stretch.call
+    runs, call = [], Runner.program
 
     def noted(*arguments):
         runs.append(partial(call, *arguments))
         return call(*arguments)
 
-    monkeypatch.setattr(Stretch, "call", noted)
+    monkeypatch.setattr(Runner, "program", noted)
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.LayerNorm(8)).eval()
     torch.compiler.reset()
     with on_route(route), torch.no_grad():

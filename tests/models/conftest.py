@@ -3,11 +3,14 @@ import torch
 
 import primcache
 from primcache.core.front import front
+from primcache.core.program import Kind
+from primcache.models.capture import traces
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    traces._classes.clear()
 
 
 def _compile(model):
@@ -27,13 +30,17 @@ def accelerate(request):
 
 @pytest.fixture
 def crossings(monkeypatch):
-    """The number of calls in each run that has been performed."""
-    counts, link_run, perform_run = [], front.link_run, front.perform_run
-    monkeypatch.setattr(front, "link_run", lambda calls: (link_run(calls), len(calls)))
+    """The number of steps of each program that has run, less the copies that it may not need."""
+    counts, load_program, run_program = [], front.load_program, front.run_program
 
-    def counting(links, *rest):
-        counts.append(links[1])
-        perform_run(links[0], *rest)
+    def loading(program):
+        return load_program(program), sum(value.kind == Kind.CALL for value in program.values)
 
-    monkeypatch.setattr(front, "perform_run", counting)
+    def counting(loaded, *rest):
+        outputs = run_program(loaded[0], *rest)
+        counts.extend([] if outputs is None else [loaded[1]])
+        return outputs
+
+    monkeypatch.setattr(front, "load_program", loading)
+    monkeypatch.setattr(front, "run_program", counting)
     return counts

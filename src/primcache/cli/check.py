@@ -46,6 +46,7 @@ _HUB_PREFIX = "hf:"
     help="Ask the candidate for this precision, and name the layers that lose the most.",
 )
 @click.option("--freeze", is_flag=True, help="As optimize(freeze=True).")
+@click.option("--compile", is_flag=True, help="As optimize(compile=True).")
 @click.option("--skip-padding", is_flag=True, help="As optimize(skip_padding=True).")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave these modules alone.")
 @click.option(

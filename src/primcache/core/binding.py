@@ -121,7 +121,7 @@ class Binding:
         solution.steps.threads = threads
         _require_sizes([stage.copy for stage in solution.stages if stage])
 
-        # A refusal must come now: once a compiled model's run has begun, calls have been counted.
+        # A refusal must come now: once a program has begun, calls have been counted.
         start = time.perf_counter()
         names = {each: native.choose(each).name for each in solution.steps.primitives}
         self.choosing_seconds = time.perf_counter() - start

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -72,8 +72,6 @@ class PlanCache:
     """Thread-safe. Changes hold `native.building`, for which hits never wait."""
 
     def __init__(self) -> None:
-        self.derived: dict[Hashable, Any] = {}
-        """What else was worked out from signatures. It is forgotten whenever they are."""
         self._signatures = 0
         self._entries: LRUCache[bytes, _Entry] = LRUCache(settings.process.capacity)
         self._spares: LRUCache[bytes, _Entry] = LRUCache(SPARE_PLANS)
@@ -182,7 +180,9 @@ class PlanCache:
             neighbours.appendleft(binding)
         return earlier
 
-    def publish(self, binding: Binding, index: int, supply: Supply | None, seconds: float) -> None:
+    def publish(
+        self, binding: Binding, index: int, supply: Supply | None, seconds: float, site: str | None
+    ) -> None:
         """Tells the listeners of a call that ran a plan, and took `seconds` in all."""
         outcome, reason = OUTCOMES[index]
         call, create_ms, evicted = binding.describe, 0.0, []
@@ -195,7 +195,7 @@ class PlanCache:
         packing = repair = extras.NONE
         if extras.waiting:
             packing, repair = extras.claim(binding.solution.format), extras.claim(call())
-        site, exec_ms, evictions = call_site(), seconds * 1e3, len(evicted)
+        site, exec_ms, evictions = site or call_site(), seconds * 1e3, len(evicted)
         note = call, outcome, reason, why, site, create_ms, exec_ms, evictions, packing, repair
         listeners.publish(note, evicted)
 
@@ -223,7 +223,6 @@ class PlanCache:
             heap.trim()
 
     def forget_signatures(self) -> None:
-        self.derived.clear()
         front.forget_signatures()
         self._signatures = 0
 

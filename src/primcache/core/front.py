@@ -14,15 +14,16 @@ from primcache.core import native
 from primcache.core.binding import Binding
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Packed
-from primcache.core.steps import RESULT, Place
+from primcache.core.program import Program
+from primcache.core.steps import RESULT
 
 MOST_LOOPS = 8
 """The highest rank that a sizeless solution may have."""
 
 Known = NewType("Known", object)
 """The native half of a binding."""
-Links = NewType("Links", object)
-"""The native half of a run."""
+Loaded = NewType("Loaded", object)
+"""The native copy of a program."""
 Stamp = NewType("Stamp", object)
 """What some tensors were at one moment. It holds none of them."""
 
@@ -49,6 +50,9 @@ class _Facts(NamedTuple):
     overwrites: Sequence[int] = ()
     prepares: bool = False
     """Whether an operand is staged or packed."""
+    stages: bool = False
+    format: object = None
+    """Of its packed operand."""
     converts: bool = False
     """Whether torch must copy what the steps write into the result."""
     fits_destination: bool = False
@@ -93,42 +97,20 @@ class _Module(Protocol):
     def know(self, binding: Binding, facts: _Facts, /) -> tuple[Known, bytes]:
         """Also gives the key, with any sizes mixed in."""
 
-    def resize(
-        self,
-        known: Known,
-        before: Sequence[Meta | None],
-        now: Sequence[Meta | None],
-        make_binding: Callable[[bytes], Binding],
-        /,
-    ) -> tuple[Binding, Known, tuple[Dims, Dims, object]] | None:
-        """The same call on operands of other sizes, if its sizeless solution holds for them.
-
-        `make_binding` gets the new key. The last part is the result's form.
-        """
-
     def forget_signatures(self) -> None: ...
 
     def run_alone(self, plan: native.Plan, source: int, result: int, /) -> None:
         """Runs a plan of one operand on two addresses, outside the cache and its counts."""
 
-    def signature_of_run(self, tensors: Sequence[Any], inputs: Sequence[Any], /) -> bytes | None:
-        """None if anything watches, a tensor is not plain, or an input needs a gradient."""
+    def load_program(self, program: Program, /) -> Loaded: ...
 
-    def link_run(self, calls: Sequence[tuple[int, Sequence[Place]]], /) -> Links:
-        """Each call is its kind, then the places of its four operands and its result."""
+    def run_program(
+        self, program: Loaded, inputs: tuple[Any, ...], flags: object, /
+    ) -> tuple[Any, ...] | None:
+        """The outputs. `flags` are those of torch's that any problem may depend on.
 
-    def perform_run(
-        self,
-        links: Links,
-        known: Sequence[Known],
-        offsets: Sequence[int],
-        tensors: Sequence[Any],
-        repair: Callable[[int], None],
-        /,
-    ) -> None:
-        """A kind indexes `known`, a place's slot `tensors`, and its offset `offsets`.
-
-        `repair` gets each call that met special values.
+        None, with nothing run or counted, if anything watches, an input is not plain or needs a
+        gradient, or the inputs don't fit together.
         """
 
     def set_settings(self, bits: int, capacity: int, /) -> None: ...
@@ -184,11 +166,10 @@ def know(
         for slot, stage in enumerate(solution.stages):
             metas[slot] = stage.copy if stage else metas[slot]
         written = solution.computed or result
-        order = () if solution.reads_shapes else written.order
-        # Only a result that the operands broadcast to can be worked out natively.
-        is_dense = not solution.reads_shapes and written is result
+        order = written.order if len(written.shape) <= MOST_LOOPS else ()
+        is_dense = written is result and len(order) == len(result.shape)
         is_dense = is_dense and result == Meta.dense(result.shape, result.dtype, order)
-        is_resizable = is_dense and not any(solution.stages) and not flags and (out is None or fits)
+        is_resizable = is_dense and not any(solution.stages) and (out is None or fits)
         plan = binding.sizeless_plan = native.Plan(solution.steps)
         metas += written, out
         loops = _Loops(
@@ -209,6 +190,8 @@ def know(
         signature.op.has_inplace_form,
         solution.overwrites,
         prepares,
+        any(solution.stages),
+        solution.format,
         solution.computed is not None,
         fits,
         loops,

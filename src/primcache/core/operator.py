@@ -155,6 +155,8 @@ class Operator:
     """Whether ``out=`` may have another dtype than the result."""
     reads_flags: bool = False
     """Whether torch's process-wide flags have a say in the problem."""
+    takes_order: bool = False
+    """Whether `problem` takes ``order=``, for a result that need not lie as eager's does."""
     overloads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The operands' types in each form under ``torch.ops``, if not one form that takes tensors."""
 

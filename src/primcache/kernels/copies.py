@@ -13,7 +13,7 @@ from primcache.core.operator import Candidate, Solution
 
 
 class Concatenation(NamedTuple):
-    parts: tuple[Meta | None, ...]
+    parts: tuple[Meta, ...]
     dim: int
     result: Meta
 

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from primcache.models import registry
 from primcache.models.explaining.ledger import Ledger
 from primcache.models.explaining.origins import mark_sites
-from primcache.models.graph import channels, formulas, fuse, gather, nodes, projections, simplify
+from primcache.models.graph import formulas, fuse, gather, nodes, padded_rows, simplify
 from primcache.models.layers import LAYERS
 from primcache.pytorch.compat import is_erased
 from primcache.pytorch.packing import Precision, check_precision
@@ -37,14 +36,13 @@ _PASSES = (
     simplify.announce_dual_levels,
     simplify.drop_idle_dropout,
     simplify.drop_idle_casts,
+    padded_rows.take_marks,
     simplify.share_sizes,
     simplify.recognise_gelu,
     _lower_layers,
     formulas.recognise_formulas,
     simplify.share_unsqueezes,
     fuse.fuse_epilogues,
-    projections.join_projections,
-    channels.keep_channels_last,
     simplify.drop_float_inputs,
 )
 
@@ -63,31 +61,22 @@ def _warn_of_unknown(options: Mapping[str, object]) -> None:
         )
 
 
-def compile_graph(
-    module: GraphModule,
-    example_inputs: Sequence[object],
-    *,
-    mode: str | None = None,
-    options: Mapping[str, object] | None = None,
+def lower(
+    module: GraphModule, example_inputs: Sequence[object], precision: Precision | None = None
 ) -> Callable[..., Any]:
-    """Rewrites Dynamo's graph into calls of primcache, and leaves the other nodes to torch.
+    """Rewrites Dynamo's graph into programs, and leaves the other nodes to torch.
 
-    No example input is kept: another instance of the model shares this graph, so weights are
-    looked up by the tensors that arrive with each call. The rewritten nodes are differentiable,
-    which spares tracing a backward graph. Each `mode` gives the same graph, as there is nothing
-    to tune.
+    No example input is kept: other blocks and models share this graph, so weights are looked up by
+    the tensors that arrive with each call. The rewritten nodes are differentiable, which spares
+    tracing a backward graph.
     """
-    _warn_of_unknown(options or {})
-    precision: Any = (options or {}).get("precision")
-    check_precision(precision)
-    registry.watch_optimizers()
     given = module.graph.find_nodes(op="placeholder")
     ledger = Ledger(module, example_inputs)
     for rewrite in _PASSES:
         rewrite(module.graph)
     _set_precision(module.graph, precision)
     ledger.note_rewrites(module)
-    gather.gather_runs(module.graph)
+    gather.gather_programs(module.graph)
     module.graph.lint()
     module.recompile()
     mark_sites(module)
@@ -100,3 +89,21 @@ def compile_graph(
         return forward(*(compress(inputs, is_read) if len(inputs) == len(is_read) else inputs))
 
     return run
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
+    """The backend. Each `mode` gives the same graph, as there is nothing to tune."""
+    _warn_of_unknown(options or {})
+    precision: Any = (options or {}).get("precision")
+    check_precision(precision)
+    # This brings in all of Dynamo, which plain `optimize` has no use for.
+    from primcache.pytorch.compat_dynamo import lift_limit_on_graphs
+
+    lift_limit_on_graphs()
+    return lower(module, example_inputs, precision)

@@ -64,7 +64,8 @@ def explain(model: nn.Module) -> Explanation:
     packed = registry.packed_bytes(model.parameters())
     heading = f"{taken} taken, {len(reports) - taken} left, {packed:,} bytes packed"
     rows = text.table((it, _dtype_name(it, module)) for module, it in reports.items())
-    explanation = Explanation("\n".join([heading, *rows, *text.graphs(compilation)]))
+    compiled = *text.graphs(compilation), *text.uncaptured(compilation)
+    explanation = Explanation("\n".join([heading, *rows, *compiled]))
     explanation.layers = tuple(reports.values())
     return explanation
 
@@ -82,7 +83,7 @@ def warn_if_nothing_is_taken(model: nn.Module) -> None:
     reason = order[0]
     if reason == _NOTHING_FASTER:
         reason = "none is of a kind that it takes"
-    remedy = 'Try torch.compile(model, backend="primcache"), which takes function calls too.'
+    remedy = "Try compile=True, which takes function calls too."
     if reason.startswith(("its weight is on", "no kernel computes")):
         remedy = "Move the model to the CPU, in float32, bfloat16 or float16."
     warnings.warn(
@@ -153,7 +154,9 @@ def _why_left_now(
         reason = "no graph of the primcache backend has run it"
     else:
         reason = _why_left(module, parent)
-        is_compiled = module in compilation.wrapped or not compilation.wrapped
+        is_compiled = module in compilation.wrapped or not (
+            compilation.wrapped or compilation.has_blocks
+        )
         if reason and compilation.graphs and is_compiled:
             reason = "in no compiled graph"
     return reason or (None if library.loaded() else _NO_LIBRARY)

@@ -1,14 +1,15 @@
 """Which modules `optimize` takes, and the classes that it gives them.
 
 A taken module keeps its identity and all its state. Only its class changes, to a subclass of the
-same name whose ``forward`` calls primcache. So it is with a module that has a role in `padding`.
+same name whose ``forward`` calls primcache. So it is with a module that has a role in `padding`,
+and with a block that is captured.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from primcache.models import hugging_face, padding
+from primcache.models.capture import blocks, traces
 from primcache.models.frozen import FrozenWeight, contents_of, refuse_gradient
 from primcache.models.layers import CHECKS, FORWARDS, RECOGNISERS, STORAGES
 from primcache.models.layers.layer import defined_as
@@ -26,9 +28,16 @@ from primcache.pytorch.compat import count_dispatch_modes, hiding_parameters, is
 from primcache.pytorch.fallback import needs_gradient
 from primcache.pytorch.packing import Precision
 
-_FORMAT_VERSIONS = (1, 2)
-"""The second also has a precision and a role, and says whether the module is frozen."""
+_FORMAT_VERSIONS = (1, 2, 3)
+"""The first has no `_Options`, the second all but the last, and the third all."""
 _ATTENTION = "transformers' attention"
+
+
+class _Options(NamedTuple):
+    precision: Precision | None = None
+    is_frozen: bool = False
+    role: str | None = None
+    is_block: bool = False
 
 
 class Optimized:
@@ -38,12 +47,14 @@ class Optimized:
     _primcache_precision: Precision | None
     _primcache_is_frozen: bool
     _primcache_role: str | None
+    _primcache_is_block: bool
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = self.__getstate__()  # type: ignore[attr-defined, unused-ignore]
-        original = self._primcache_original
-        options = self._primcache_precision, self._primcache_is_frozen, self._primcache_role
-        return _unpickle, (2, original, *options) if any(options) else (1, original), state
+        original, options = self._primcache_original, _options_of(self)
+        if options.is_block:
+            return _unpickle, (3, original, *options), state
+        return _unpickle, (2, original, *options[:3]) if any(options) else (1, original), state
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Whoever saves a state dictionary needs memory behind its tensors."""
@@ -101,29 +112,52 @@ def storage_of(module: nn.Module) -> Derivation | None:
 
 def take(module: nn.Module, precision: Precision | None, is_frozen: bool = False) -> None:
     """Gives a module, taken before or not, the class for these options."""
-    options = (precision, is_frozen) if storage_of(module) else (None, False)
-    module.__class__ = _optimized_class(_original_of(module), *options, role_of(module))
+    precision, is_frozen = (precision, is_frozen) if storage_of(module) else (None, False)
+    options = _options_of(module)._replace(precision=precision, is_frozen=is_frozen)
+    module.__class__ = _optimized_class(_original_of(module), options)
+
+
+def _options_of(module: object) -> _Options:
+    if not isinstance(module, Optimized):
+        return _Options()
+    return _Options._make(getattr(module, f"_primcache_{name}") for name in _Options._fields)
 
 
 def role_of(module: nn.Module) -> str | None:
-    return module._primcache_role if isinstance(module, Optimized) else None
+    return _options_of(module).role
+
+
+def is_block(module: nn.Module) -> bool:
+    return _options_of(module).is_block
 
 
 def give_role(module: nn.Module, role: str | None) -> None:
     """Changes what a module does about padding, and nothing else."""
-    if role == role_of(module):
-        return
-    options: Any = (None, False)
-    if isinstance(module, Optimized):
-        options = module._primcache_precision, module._primcache_is_frozen
-    original = _original_of(module)
-    is_plain = role is None and not is_known(module)
-    _change_class(module, original if is_plain else _optimized_class(original, *options, role))
+    _change(module, _options_of(module)._replace(role=role))
+
+
+def set_block(module: nn.Module, is_block: bool) -> None:
+    """Changes whether a module is captured, and nothing else."""
+    _change(module, _options_of(module)._replace(is_block=is_block))
+    traces.forget(module)
+
+
+def _divide(block: nn.Module) -> None:
+    for part in blocks.parts_of(block):
+        if isinstance(part, Optimized) or not is_known(part):
+            _change(part, _options_of(part)._replace(is_block=True))
+
+
+def _change(module: nn.Module, options: _Options) -> None:
+    if options != _options_of(module):
+        original, is_plain = _original_of(module), not (any(options) or is_known(module))
+        _change_class(module, original if is_plain else _optimized_class(original, options))
 
 
 def release(module: nn.Module) -> None:
     """Gives a module its own class back."""
     _change_class(module, _original_of(module))
+    traces.forget(module)
 
 
 def _change_class(module: nn.Module, cls: Any) -> None:
@@ -138,14 +172,10 @@ def _original_of(module: nn.Module) -> Any:
 
 
 @functools.cache
-def _optimized_class(
-    original: Any, precision: Precision | None, is_frozen: bool, role: str | None
-) -> Any:
+def _optimized_class(original: Any, options: _Options) -> Any:
     members = {
+        **{f"_primcache_{name}": value for name, value in options._asdict().items()},
         "_primcache_original": original,
-        "_primcache_precision": precision,
-        "_primcache_is_frozen": is_frozen,
-        "_primcache_role": role,
         "__module__": original.__module__,
         "__doc__": original.__doc__,
     }
@@ -153,16 +183,18 @@ def _optimized_class(
     if base == _ATTENTION:
         members |= hugging_face.MEMBERS
     elif base:
-        members["forward"] = _forward(original, base, precision, is_frozen)
-    if role:
-        name = padding.METHODS[role]
+        members["forward"] = _forward(original, base, options.precision, options.is_frozen)
 
+    def wrap(name: str, wrapper: Callable[..., Any]) -> None:
         def inherited(self: nn.Module, *positional: Any, **named: Any) -> Any:
             return getattr(original, name)(self, *positional, **named)
 
-        members[name] = padding.skipping(
-            role, members.get(name, inherited), getattr(original, name)
-        )
+        members[name] = wrapper(members.get(name, inherited), getattr(original, name))
+
+    if options.is_block:
+        wrap("forward", functools.partial(traces.capturing, divide=_divide))
+    if options.role:
+        wrap(padding.METHODS[options.role], functools.partial(padding.skipping, options.role))
     return type(original.__name__, (Optimized, original), members)
 
 
@@ -241,21 +273,15 @@ def obstacle(module: nn.Module, parent: nn.Module | None) -> str | None:
     return None
 
 
-def _unpickle(
-    version: int,
-    original: Any,
-    precision: Precision | None = None,
-    is_frozen: bool = False,
-    role: str | None = None,
-) -> Any:
+def _unpickle(version: int, original: Any, *stored: Any) -> Any:
     """Stored pickles name this function: it must keep its name, module and arguments."""
     if version not in _FORMAT_VERSIONS:
         raise ValueError(
-            f"expected an optimised module of format 1 or 2, got format {version}: "
+            f"expected an optimised module of format 1 to 3, got format {version}: "
             "upgrade primcache to read it"
         )
     # The class may have changed since, or have been taken by a release that went by its name.
-    is_taken = _has_known_forward(original) or (role and not _known_base(original))
-    return object.__new__(
-        _optimized_class(original, precision, is_frozen, role) if is_taken else original
-    )
+    options = _Options(*stored)
+    is_wrapped = (options.role or options.is_block) and not _known_base(original)
+    is_taken = _has_known_forward(original) or is_wrapped
+    return object.__new__(_optimized_class(original, options) if is_taken else original)

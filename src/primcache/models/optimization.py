@@ -10,9 +10,11 @@ from typing import NoReturn, TypedDict, TypeVar
 from torch import nn
 
 from primcache.models import freezing, modules, padding_survey, registry
+from primcache.models.capture.blocks import blocks_of
 from primcache.models.explanation import warn_if_nothing_is_taken
 from primcache.models.frozen import contents_of
 from primcache.models.modules import Optimized, walk
+from primcache.observe.text import printable
 from primcache.pytorch.packing import Precision, check_precision
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,6 +27,7 @@ class Options(TypedDict):
     precision: Precision | None
     freeze: bool
     skip_padding: bool
+    compile: bool
 
 
 def optimize(
@@ -34,6 +37,7 @@ def optimize(
     precision: Precision | None = None,
     freeze: bool = False,
     skip_padding: bool = False,
+    compile: bool = False,
 ) -> Model:
     """Moves a model's linear layers, convolutions, norms, attention and activations to primcache.
 
@@ -51,9 +55,12 @@ def optimize(
     With `skip_padding`, a call without gradients computes only the positions that its
     ``attention_mask`` keeps. The model is tried on a small batch first, and `ValueError` is raised
     if it mixes positions other than through masked attention.
+
+    With `compile`, a call without gradients traces each kind of block once, and runs it as a fused
+    program at any size. What can't be traced runs as without it, and `explain` says why.
     """
     check_precision(precision)
-    for name, flag in (("freeze", freeze), ("skip_padding", skip_padding)):
+    for name, flag in (("freeze", freeze), ("skip_padding", skip_padding), ("compile", compile)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     found = list(walk(model))
@@ -61,7 +68,7 @@ def optimize(
     for pattern in [exclude] if isinstance(exclude, str) else exclude:
         matches = [module for name, module, _ in found if fnmatchcase(name, pattern)]
         if not matches:
-            children = ", ".join(name for name, _ in model.named_children())
+            children = printable(", ".join(name for name, _ in model.named_children()))
             raise ValueError(
                 f"exclude: expected the name of a module (the top ones are {children}), "
                 f"got {pattern!r}"
@@ -83,6 +90,8 @@ def optimize(
         if module in changed and contents.is_rounded:
             _refuse_to_unround(name, contents.packed.precision, precision, module in left)
     roles = padding_survey.roles_in(model, left) if skip_padding else {}
+    untaken = {module for _, module, _ in found if modules.is_known(module)} - taken
+    blocks = blocks_of(model, left) - untaken if compile else set()
     freezing.thaw(changed if freeze else frozen)
     for _, module, _ in found:
         had = getattr(module, "_primcache_precision", precision)
@@ -94,10 +103,12 @@ def optimize(
         elif module in left and isinstance(module, Optimized):
             modules.release(module)
         modules.give_role(module, roles.get(module))
+        modules.set_block(module, module in blocks)
     if freeze:
         freezing.freeze(model, taken)
     freezing.guard(model)
-    warn_if_nothing_is_taken(model)
+    if not blocks:
+        warn_if_nothing_is_taken(model)
     return model
 
 
@@ -126,6 +137,7 @@ def options_of(model: nn.Module) -> Options | None:
         precision=next(filter(None, (module._primcache_precision for module in taken)), None),
         freeze=any(module._primcache_is_frozen for module in taken),
         skip_padding=any(module._primcache_role for module in taken),
+        compile=any(module._primcache_is_block for module in taken),
     )
 
 

@@ -12,7 +12,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,21 +33,32 @@ _CACHES = "cache", "past_key_values"
 _FOR_A_DECODER = {f"decoder_{name}" for name in _PER_POSITION}
 
 
-class Positions(NamedTuple):
-    kept: Tensor
-    """Booleans, batch by length."""
-    rows: Tensor
-    """Where the kept positions are, counted through the batch."""
-    sources: Tensor
-    """For every position, which of `rows` gives its value."""
+torch.library.define("primcache::mark_rows", "(Tensor rows, Tensor kept) -> ()")
+torch.library.impl("primcache::mark_rows", "default", lambda rows, kept: None)
+torch.library.register_fake("primcache::mark_rows", lambda rows, kept: None)
+MARK_ROWS = torch.ops.primcache.mark_rows.default
+"""Tells the backend that a traced tensor has a row for each position, and which of them count."""
 
-    @classmethod
-    def of(cls, kept: Tensor) -> Positions:
-        """Padding copies its own sequence's first row, so that a NaN gets into no other."""
-        counts, flat = kept.sum(1), kept.flatten()
-        firsts = counts.cumsum(0) - counts
-        sources = (flat.cumsum(0) - 1).view(kept.shape).where(kept, firsts[:, None])
-        return cls(kept, flat.nonzero()[:, 0], sources.flatten())
+
+class Positions:
+    def __init__(self, kept: Tensor) -> None:
+        self.kept = kept
+        """Booleans, batch by length."""
+
+    @functools.cached_property
+    def rows(self) -> Tensor:
+        """Where the kept positions are, counted through the batch."""
+        return self.kept.flatten().nonzero()[:, 0]
+
+    @functools.cached_property
+    def sources(self) -> Tensor:
+        """For every position, which of `rows` gives its value.
+
+        Padding copies its own sequence's first row, so that a NaN gets into no other.
+        """
+        counts = self.kept.sum(1)
+        places = (self.kept.flatten().cumsum(0) - 1).view(self.kept.shape)
+        return places.where(self.kept, (counts.cumsum(0) - counts)[:, None]).flatten()
 
     def describe(self, values: Sequence[object]) -> bool:
         """Whether each of these has a row for each position."""
@@ -100,19 +111,30 @@ def positions_of(stack: nn.Module, role: str, arguments: Mapping[str, Any]) -> P
         return None
     if not (mask.is_cpu and mask.dim() == 2 and mask.shape == input.shape[:2] and mask.numel()):
         return None
-    if not all(hasattr(it, "get_seq_length") and not it.get_seq_length() for it in caches):
+    if not all(map(_is_empty, caches)):
         return None
     kept = mask != 0
     # Where every key is masked, an added mask hides none of them.
     kept |= ~kept.any(1, keepdim=True)
-    if kept.all():
+    if not is_dynamo_compiling() and kept.all():
         return None
     # Whatever the mask says, a pooler reads the first position, and `generate` the last.
-    if role == ENCODER or not any(vars(module).get("is_causal") for module in stack.modules()):
+    if role == ENCODER or is_dynamo_compiling() or not _is_causal(stack):
         kept[:, 0] = True
     if role != ENCODER:
         kept[:, -1] = True
-    return Positions.of(kept)
+    return Positions(kept)
+
+
+def _is_empty(cache: Any) -> bool:
+    if not hasattr(cache, "get_seq_length"):
+        return False
+    length = cache.get_seq_length()
+    return not (is_dynamo_compiling() and isinstance(length, Tensor)) and not length
+
+
+def _is_causal(stack: nn.Module) -> bool:
+    return any(vars(module).get("is_causal") for module in stack.modules())
 
 
 def _may_read_padding(arguments: Mapping[str, Any]) -> bool:
@@ -131,6 +153,8 @@ def _with(positions: Positions | None, method: Any, /, *positional: Any, **named
 
 
 def _is_plain_inference() -> bool:
+    if is_dynamo_compiling():
+        return not (torch.is_grad_enabled() or torch.compiler.is_exporting())
     is_traced = compat.is_jit_tracing() or compat.count_dispatch_modes() or compat.is_transforming()
     return not (is_traced or torch.is_grad_enabled() or compat.is_in_forward_ad())
 
@@ -144,23 +168,31 @@ def _is_watched(module: nn.Module) -> bool:
 def skipping(role: str, usual: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
     """The method for a role. It calls `usual`, and has the signature of `like`."""
 
+    names = _parameters(like)[1:]
+
     def of_head(self: nn.Module, *positional: Any, **named: Any) -> Any:
-        if is_dynamo_compiling() or not _may_read_padding(named_arguments(like, positional, named)):
+        if not _may_read_padding(dict(zip(names, positional, strict=False), **named)):
             return usual(self, *positional, **named)
         with suspended():
             return usual(self, *positional, **named)
 
     def of_stack(self: nn.Module, *positional: Any, **named: Any) -> Any:
-        if is_dynamo_compiling():
-            return usual(self, *positional, **named)
         positions = None
         if _is_plain_inference() and not _call.is_suspended:
-            positions = positions_of(self, role, named_arguments(like, positional, named))
+            positions = positions_of(
+                self, role, dict(zip(names, positional, strict=False), **named)
+            )
         return _with(positions, usual, self, *positional, **named)
 
     def of_rows(self: nn.Module, *positional: Any, **named: Any) -> Any:
-        positions = None if is_dynamo_compiling() else _call.positions
-        if positions is None or named or not positions.describe(positional) or _is_watched(self):
+        positions = _call.positions
+        if positions is None or named or not positions.describe(positional):
+            return usual(self, *positional, **named)
+        if is_dynamo_compiling():
+            for rows in positional:
+                MARK_ROWS(rows, positions.kept)
+            return usual(self, *positional, **named)
+        if _is_watched(self):
             return usual(self, *positional, **named)
         return positions.spread(_with(None, usual, self, *map(positions.gather, positional)))
 

@@ -208,10 +208,6 @@ def packed_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(weight.nbytes for weight in packed_forms(tensors))
 
 
-def watch_optimizers() -> None:
-    """Does nothing: an optimiser's write clears a mark like any other."""
-
-
 def _replace_lock() -> None:
     global _lock
     _lock = threading.RLock()

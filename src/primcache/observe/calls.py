@@ -6,7 +6,7 @@ import inspect
 import os
 import string
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
@@ -82,8 +82,8 @@ def _origin(file: str) -> Literal["graph", "library", "user"]:
     return "graph" if file.startswith(_GENERATED) else "library" if is_library(file) else "user"
 
 
-def at_sites(sites: Iterator[str], function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function that publishes one event for each of `sites`, in their order."""
+def at_site(site: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function, whose events then have this site."""
     return function(*arguments)
 
 
@@ -100,7 +100,7 @@ def call_site() -> str:
         if origin == "graph":
             if site := frame.f_globals.get(SITES, {}).get(frame.f_lineno):
                 return str(site)
-        elif frame.f_code is at_sites.__code__ and (site := next(frame.f_locals["sites"], "")):
+        elif frame.f_code is at_site.__code__ and (site := frame.f_locals["site"]):
             return str(site)
         frame = frame.f_back
     return ""

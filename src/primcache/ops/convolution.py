@@ -99,6 +99,7 @@ def _problem(
     bias: Operand,
     residual: Operand,
     *attributes: Any,
+    order: Dims | None = None,
 ) -> Convolution:
     given = arguments.tensor(input)
     weight = weight if isinstance(weight, Packed) else arguments.tensor(weight)
@@ -122,7 +123,7 @@ def _problem(
 
     last = channels_last_order(rank + 2)
     shape = filter.output_shape(source.shape)
-    result = Meta.dense(shape, dtype, _eager_order(source, values, filter))
+    result = Meta.dense(shape, dtype, order or _eager_order(source, values, filter))
     view = None
     if filter.is_pointwise and shape[2:] != source.shape[2:]:
         steps = (a * b for a, b in zip(source.strides[2:], filter.strides, strict=True))
@@ -213,6 +214,7 @@ def _operator(rank: int) -> Operator:
         candidates=routing.of("convolutions"),
         gradient=Gradient(backward, reads=((0, 1),) * 3),
         reads_flags=True,
+        takes_order=True,
     )
 
 

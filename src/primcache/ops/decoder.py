@@ -85,23 +85,21 @@ def _without(shape: Dims, dim: int) -> Dims:
     return shape[:dim] + shape[dim + 1 :]
 
 
-def _cat_problem(_: int, first: Operand, second: Operand, dim: int) -> copies.Concatenation:
-    dtype, last = fusion.require_one_dtype(first, second), arguments.tensor(second)
-    parts = None if first is None else arguments.tensor(first), last
-    rank = len(last.shape)
-    require(-rank <= dim < rank, "there is no such dimension")
-    dim %= rank
-    others = {(len(part.shape), _without(part.shape, dim)) for part in parts if part}
+def _cat_problem(_: int, *given: Any) -> copies.Concatenation:
+    *operands, dim = given
+    dtype = fusion.require_one_dtype(*operands)
+    parts = tuple(arguments.tensor(each) for each in operands if each is not None)
+    shape = parts[0].shape
+    require(0 <= dim < len(shape), "there is no such dimension")
+    others = {(len(part.shape), _without(part.shape, dim)) for part in parts}
     require(len(others) == 1, "the other dimensions differ")
-    may_be_last = rank in (4, 5) and all(it and it.strides[1] <= it.strides[-1] for it in parts)
-    require(not may_be_last, "the result may be channels-last")
-    length = sum(part.shape[dim] for part in parts if part)
-    shape = *last.shape[:dim], length, *last.shape[dim + 1 :]
+    shape = *shape[:dim], sum(part.shape[dim] for part in parts), *shape[dim + 1 :]
     return copies.Concatenation(parts, dim, Meta.dense(shape, dtype))
 
 
-def _cat_by_torch(first: Tensor | None, second: Tensor, dim: int) -> Tensor:
-    return torch.cat((second.new_empty(0) if first is None else first, second), dim)
+def _cat_by_torch(*given: Any) -> Tensor:
+    *parts, dim = given
+    return torch.cat([part for part in parts if part is not None], dim).contiguous()
 
 
 def _index_copy_problem(
@@ -123,8 +121,9 @@ GATE = _operator(
     "gate", ("input", "other"), _gate_by_torch, _gate_problem, "gate and scale", activation="str"
 )
 SCALE = _operator("scale", ("input",), torch.mul, _scale_problem, "gate and scale", factor="float")
-CAT = _operator("cat", ("first?", "second"), _cat_by_torch, _cat_problem, "cat", dim="int")
-"""Without its first operand, it makes a contiguous copy."""
+_PARTS = "first", "second?", "third?", "fourth?"
+CAT = _operator("cat", _PARTS, _cat_by_torch, _cat_problem, "cat", dim="int")
+"""Its result is contiguous. Of one part, it makes a copy."""
 INDEX_COPY = _operator(
     "index_copy",
     ("index", "source"),
@@ -134,5 +133,5 @@ INDEX_COPY = _operator(
     dim="int",
     shape="SymInt[]",
 )
-"""Writes only a part of its result, so a run gives it a contiguous destination."""
+"""Writes only a part of its result, so a program gives it a contiguous destination."""
 OPERATORS = (ROTARY, GATE, SCALE, CAT, INDEX_COPY)

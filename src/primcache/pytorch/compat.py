@@ -32,6 +32,7 @@ is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 """Whether a ``torch.func`` transform is active."""
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 has_flash_attention: Callable[[], bool] = _C._get_flash_sdp_enabled
+_frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
 without_function_modes = _C.DisableTorchFunction
 hidden_from_dynamo = _disable_dynamo
 native_functions = _C._nn
@@ -45,6 +46,11 @@ allocate = _C._dynamo.guards._empty_strided_cpu
 
 def is_in_forward_ad() -> bool:
     return bool(forward_ad._current_level >= 0)
+
+
+def is_traced_by_another() -> bool:
+    """Whether a tracer records torch's calls, or Dynamo waits for a frame that it can take."""
+    return bool(is_jit_tracing() or count_dispatch_modes() or _frame_callback())
 
 
 def is_profiling() -> bool:
@@ -282,6 +288,18 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    )
+
+
+def has_only_weight_norm(module: nn.Module) -> bool:
+    """Whether its forward hooks do nothing but compute its weight."""
+    kinds = [*map(type, module._forward_pre_hooks.values())]
+    return kinds == [WeightNorm] and not module._forward_hooks
 
 
 weight_norm = torch._weight_norm

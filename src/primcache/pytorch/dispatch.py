@@ -21,7 +21,7 @@ from primcache.core.front import Known, front, know
 from primcache.core.layout import Meta
 from primcache.core.operator import Operator, tensor_meta
 from primcache.observe import listeners
-from primcache.pytorch import arrays, autograd, compat, destination, staging
+from primcache.pytorch import arrays, autograd, compat, destination, program_steps, staging
 from primcache.pytorch import control as control  # applies the settings, and prepares for forks
 from primcache.pytorch.fallback import fall_back
 from primcache.pytorch.packing import PackedWeight, operand_of, values_of
@@ -47,7 +47,7 @@ route: Callable[[Operator, Values, Values, Any, bool], Any] = front.call
 """`call`, for a caller that knows that Dynamo is not tracing it."""
 
 
-def make_known(binding: Binding, out: Meta | None = None) -> Known:
+def _make_known(binding: Binding, out: Meta | None = None) -> Known:
     plans.note_signature()
     op, operands, *_ = binding.signature
     # Without a floating-point tensor, a result may have the default dtype.
@@ -69,12 +69,16 @@ def _learn(
     described, attributes = tuple(map(operand_of, operands)), arrays.plain(attributes)
     binding = Binding(Signature(op, described, attributes, threads, keeps_to_onednn))
     if out is None or binding.refusal:
-        return make_known(binding)
+        return _make_known(binding)
     result = binding.problem.result
     destination.check_writable(op, out)
     destination.check_form(op, out, result.shape, torch_dtype(result.dtype), inplace)
     destination.check_addresses(op, out)
-    return make_known(binding, meta_of(out))
+    return _make_known(binding, meta_of(out))
+
+
+def _learn_step(*step: Any) -> Known:
+    return _make_known(program_steps.bind(*step))
 
 
 def _resize(original: Binding, operands: Values, key: bytes) -> Binding:
@@ -202,7 +206,7 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
 
 
 class Hooks(NamedTuple):
-    """What ``native/python/call.cpp`` calls and reads."""
+    """What ``native/python/`` calls and reads."""
 
     watched: Callable[..., Tensor] = _watched
     unusual: Callable[..., Tensor] = _unusual
@@ -218,6 +222,14 @@ class Hooks(NamedTuple):
     deliver: Callable[..., Tensor] = staging.deliver
     publish: Callable[..., None] = plans.publish
     error_for: Callable[[int], Exception] = native.error_for
+    learn_step: Callable[..., Known] = _learn_step
+    resize_step: Callable[..., Binding] = program_steps.resize
+    run_step: Callable[..., None] = program_steps.run_step
+    repair_step: Callable[..., None] = program_steps.repair_step
+    buffer_of: Callable[..., Tensor] = PackedWeight._buffer
+    tensor_in: Callable[..., Tensor] = program_steps.tensor_in
+    new_arena: Callable[[int], Tensor] = program_steps.new_arena
+    arenas: object = program_steps.Arenas()
     local_override: Callable[[], object] = settings.local.get
     unsupported_type: type = Unsupported
     packed_type: type = PackedWeight

@@ -10,6 +10,7 @@ from types import CodeType
 from torch import Tensor, nn
 
 from primcache.core import settings
+from primcache.models.capture import traces
 from primcache.models.explaining import ledger as graphs
 from primcache.models.explaining.ledger import Fate, Ledger, Use
 from primcache.models.layers import decoder
@@ -35,6 +36,16 @@ class Compilation:
                 self._owners.setdefault(graphs.identity(weight), []).append(path)
                 self._weights[graphs.identity(weight)] = weight
         self._forwards = set(filter(None, map(_forward_code, {*map(type, named.values())})))
+
+        self.uncaptured: dict[str, str] = {}
+        """The blocks whose latest calls ran as under plain `optimize`, and why."""
+        self._outdated: dict[graphs.Identity, int] = {}
+        self.has_blocks = any(getattr(it, "_primcache_is_block", False) for it in named.values())
+        for name, module in named.items():
+            if (block := traces.blocks.get(module)) and block.why_not:
+                self.uncaptured[name or "(model)"] = block.why_not
+                weights = map(graphs.identity, filter(graphs.is_weight, module.parameters()))
+                self._outdated |= dict.fromkeys(weights, block.since)
 
         self.wrapped = {
             inner for it in named.values() if compat.is_compiled(it) for inner in it.modules()
@@ -73,6 +84,7 @@ class Compilation:
     def _own_uses(self) -> list[tuple[Ledger, Use]]:
         """From the earliest on."""
         uses = [(it, use) for it in graphs.ledgers() for use in it.uses.copy().values()]
+        uses = [(ledger, use) for ledger, use in uses if not self._is_outdated(use)]
         if not (self.wrapped or any(self._is_on_its_weights(use) for _, use in uses)):
             return []
         return [
@@ -82,6 +94,9 @@ class Compilation:
                 self._is_on_its_weights(use) if use.weights else self._is_in_a_forward(ledger.lines)
             )
         ]
+
+    def _is_outdated(self, use: Use) -> bool:
+        return any(use.time < self._outdated.get(weight, 0) for weight in use.weights)
 
     def _is_on_its_weights(self, use: Use) -> bool:
         return any(weight in self._owners for weight in use.weights)

@@ -31,7 +31,8 @@ Identity = tuple[int, int]
 
 _MOST_INPUTS_NAMED = 4
 
-_clock = itertools.count(1)
+now = itertools.count(1).__next__
+"""The clock by which the latest call is told."""
 _ledgers: dict[int, weakref.ref[Ledger]] = {}
 
 
@@ -102,7 +103,7 @@ class Ledger:
                 self._set(node, Fate(True, "fused into a neighbour"))
 
     def note_rewrites(self, module: GraphModule) -> None:
-        """To be called before stretches are gathered."""
+        """To be called before programs are gathered."""
         self._rewritten = list(filter(_computes, module.graph.nodes))
         numbers = {node: number for number, node in enumerate(self._weights)}
         layers = [node for node in self._rewritten if node.target in LAYERS]
@@ -128,7 +129,7 @@ class Ledger:
         for node in self._others:
             path = origin_of(node).path
             if path not in paths and self.by_path[path][1] is _WITH_TORCH:
-                self._set(node, Fate(True, "part of a native call"))
+                self._set(node, Fate(True, "part of a program"))
         kept = [node for node in self._given if not compat.is_erased(node)]
         # Dynamo may leave out the inputs that the rewrites erased.
         self._positions = {
@@ -148,7 +149,7 @@ class Ledger:
             drop = functools.partial(self.uses.pop, key)
             storages = [weakref.ref(weight.untyped_storage(), drop) for weight in weights]
             use = self.uses[key] = Use([*map(identity, weights)], storages)
-        use.time = next(_clock)
+        use.time = now()
 
     def _set(self, node: Node, fate: Fate, replaces: bool = True) -> None:
         origin = origin_of(node)

@@ -49,8 +49,20 @@ def table(layers: Iterable[tuple[LayerReport, str]]) -> list[str]:
     return lines
 
 
+def uncaptured(compilation: Compilation) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for name, reason in compilation.uncaptured.items():
+        names.setdefault(reason, []).append(name)
+    return [
+        printable(f"not captured: {first}{f' and {len(rest)} more' if rest else ''}: {reason}")
+        for reason, (first, *rest) in names.items()
+    ]
+
+
 def graphs(compilation: Compilation) -> list[str]:
     if not compilation.graphs:
+        if compilation.has_blocks and not compilation.uncaptured:
+            return ["compiles at its first call"]
         advice = 'compiled, but no graph has run: call it first, with backend="primcache"'
         return [advice] if compilation.wrapped else []
     ours, torchs = compilation.operators()

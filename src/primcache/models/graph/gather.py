@@ -1,56 +1,61 @@
-"""Replaces each stretch of layers, and the views and glue between them, with one `Stretch`."""
+"""Replaces each run of layers, with the views and glue between them, by one program."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from primcache.core.dtypes import FLOATS
-from primcache.models.graph import glue, nodes
-from primcache.models.graph.nodes import SPLITS, calls, example
+from primcache.core.errors import Unsupported
+from primcache.core.front import MOST_LOOPS
+from primcache.models.graph import glue, nodes, views
+from primcache.models.graph.building import Builder
+from primcache.models.graph.nodes import calls, example
+from primcache.models.graph.sizes import Sizes, numbers_in
 from primcache.models.layers import LAYERS
-from primcache.models.layers.attention import attention
-from primcache.models.layers.convolution import convolution
-from primcache.models.layers.decoder import rms_norm
-from primcache.models.layers.pooling import max_pool
-from primcache.models.stretch import Stretch
-
-_VIEWS = ("view", "reshape", "transpose", "permute", "contiguous", "flatten", "unsqueeze", "expand")
+from primcache.models.runner import Runner
 
 
-class _Members:
-    """The nodes that have been gathered so far, in order."""
+class _Group:
+    """The nodes since the last one that no program can be moved past."""
 
-    def __init__(self) -> None:
-        self.nodes: dict[Node, None] = {}
-        self.writes = False
-        self._has_images = False
+    def __init__(self, numbers: dict[Any, Node]) -> None:
+        self.steps: list[Node] = []
+        self.members: dict[Node, None] = {}
+        """The steps, and the views and sizes of their results."""
+        self.views_of_inputs: set[Node] = set()
+        self._numbers = numbers
+        self._writes = False
         self._indices: dict[Node, None] = {}
 
     def take(self, node: Node) -> bool:
-        reads = [source for source in node.all_input_nodes if source in self.nodes]
-        is_view = reads and node.args[:1] == tuple(reads) and _is_view(node)
-        if not (is_view or _is_layer(node)):
-            # Among convolutions, tensors no longer lie as they did while tracing.
-            call = glue.call_of(node) if reads and not self._has_images else None
-            if call is None:
+        reads_a_member = any(source in self.members for source in node.all_input_nodes)
+        if _is_layer(node) or (reads_a_member and glue.call_of(node)):
+            if not self._has_sizes(node):
                 return False
-            node.meta["call"] = call
-            self.writes |= call is glue.index_copy
-        self.nodes[node] = None
-        self._has_images |= node.target in (convolution, max_pool)
-        self._indices |= dict.fromkeys(filter(_is_integral, node.all_input_nodes))
+            self.steps.append(node)
+            self._writes |= glue.writes(node)
+            self._indices |= dict.fromkeys(filter(_is_integral, node.all_input_nodes))
+        elif not (reads_a_member and (_measures(node) or self._is_view(node))):
+            return False
+        self.members[node] = None
         return True
 
     def can_follow(self, node: Node) -> bool:
-        """Whether a node may stay where it is, and so come to stand before them all."""
+        """Whether a node may stay where it is, and so come to stand before the program."""
         sources = node.all_input_nodes
-        if any(source in self.nodes for source in sources):
+        if any(source in self.members for source in sources):
             return False
-        # Dynamo's wrappers of Python's floats don't count: no run writes their dtype.
+        view = views.view_of(node)
+        if view and view.base is node.args[0] and nodes.shares_memory(node, view.base):
+            self.views_of_inputs |= {node} if self._has_sizes(node) else set()
+            return True
+        # Dynamo's wrappers of Python's floats don't count: no program writes their dtype.
         reads_floats = any(form.dtype in FLOATS for form in filter(None, map(nodes.form, sources)))
         if calls(node, "add_") and _is_integral(node) and not reads_floats:
             # A static cache counts its positions in place, between two updates.
@@ -58,86 +63,114 @@ class _Members:
                 calls(index, "add", "arange") and not nodes.shares_memory(index, node)
                 for index in self._indices
             )
-        return nodes.is_pure(node) and not (self.writes and reads_floats)
+        return nodes.is_pure(node) and not (self._writes and reads_floats)
+
+    def known_numbers(self) -> dict[Any, Node]:
+        """Those that are computed before the program, if it comes after the members so far."""
+        last = next(reversed(self.members), None)
+        return {
+            term: node
+            for term, node in self._numbers.items()
+            if node.op == "placeholder" or (last and node < last and node not in self.members)
+        }
+
+    def _is_view(self, node: Node) -> bool:
+        return views.is_split(node) or (views.view_of(node) is not None and self._has_sizes(node))
+
+    def _has_sizes(self, node: Node) -> bool:
+        sizes = Sizes(lambda term: 0 if term in self.known_numbers() else None)
+        try:
+            return len([*map(sizes.of, example(node).shape)]) <= MOST_LOOPS
+        except Unsupported:
+            return False
 
 
-def gather_runs(graph: Graph) -> None:
-    members = _Members()
+def gather_programs(graph: Graph) -> None:
+    numbers = numbers_in(graph)
+    group = _Group(numbers)
     for node in list(graph.nodes):
-        if not (members.take(node) or members.can_follow(node)):
-            _replace(graph, members)
-            members = _Members()
+        if not (group.take(node) or group.can_follow(node)):
+            _replace(graph, group)
+            group = _Group(numbers)
 
 
 def _is_integral(node: Node) -> bool:
     return nodes.is_tensor(node) and example(node).dtype == torch.int64
 
 
+def _measures(node: Node) -> bool:
+    is_size = isinstance(example(node), torch.SymInt | torch.Size)
+    return is_size and nodes.is_pure(node) and not calls(node, "item")
+
+
 def _is_layer(node: Node) -> bool:
     layer = LAYERS.get(node.target)
-    if layer is None or layer.call is None or example(node).requires_grad:
+    if layer is None or layer.call is None or not nodes.form(node) or example(node).requires_grad:
         return False
-    if node.target is rms_norm:  # its kernel writes no other layout
-        form = nodes.form(node)
-        return form is not None and form.is_dense_in(range(len(form.shape)))
     if layer.source is None:
         return True
     source = layer.source(*node.args, **node.kwargs)
     return all(node.op == "placeholder" for node in filter(nodes.is_tensor, source.members))
 
 
-def _is_view(node: Node) -> bool:
-    if any(map(nodes.is_tensor, node.all_input_nodes[1:])):
-        return False
-    if calls(node, *SPLITS) or (calls(node, "getitem") and calls(node.args[0], *SPLITS)):
-        return True
-    if calls(node, "getitem"):
-        # Most kernels would need a copy of a slice.
-        if not all(user.target is attention or user.op == "output" for user in node.users):
-            return False
-    elif not calls(node, *_VIEWS) or node.meta.get("changes_layout"):
-        return False
-    base = node.args[0]
-    return bool(nodes.shares_memory(node, base) and example(node).dtype == example(base).dtype)
+def _with_sources(wanted: Iterable[Node], among: set[Node]) -> set[Node]:
+    """These nodes, and all that they need of the others."""
+    found = set(wanted)
+    pending = list(found)
+    while pending:
+        pending += (new := among.intersection(pending.pop().all_input_nodes) - found)
+        found |= new
+    return found
 
 
-def _replace(graph: Graph, gathered: _Members) -> None:
-    members = list(gathered.nodes)
-    inside: set[Node] = set()
-    for node in reversed(members):
-        is_needed = node.target in LAYERS or (gathered.writes and "call" in node.meta)
-        if is_needed or not inside.isdisjoint(node.users):
-            inside.add(node)
-    run = [node for node in members if node in inside]
-    outputs = [node for node in run if not inside.issuperset(node.users)]
-    if sum(node.target in LAYERS for node in run) < 2 or not all(map(nodes.is_tensor, outputs)):
+def _replace(graph: Graph, group: _Group) -> None:
+    """A view that is needed afterwards is taken by torch, of an output."""
+    steps, members = set(group.steps), set(group.members)
+    if not any(node.target in LAYERS for node in steps):
         return
-    sources = (source for node in run for source in node.all_input_nodes)
-    inputs = list(dict.fromkeys(source for source in sources if source not in inside))
+    inside = _with_sources(steps, members | group.views_of_inputs)
+    wanted = (node for node in members - steps if not members.issuperset(node.users))
+    later = _with_sources(wanted, members - steps)
+    in_later, earlier = sorted(later), sorted(members - later, reverse=True)
+    outputs = [node for node in group.steps if not (members - later).issuperset(node.users)]
+    builder = Builder(inside, group.known_numbers())
+    try:
+        for node in group.steps:
+            builder.add(node)
+        program, inputs = builder.finish(outputs)
+    except Unsupported:
+        return
+    # Node by node, it also needs the numbers that the program works out for itself.
+    ordered = sorted(inside)
+    sources = (source for node in ordered for source in node.all_input_nodes)
+    others = dict.fromkeys(it for it in sources if it not in inside and it not in inputs.nodes)
+    arguments = [*inputs.nodes, *others]
+    runner = Runner(program, inputs, _extract(ordered, arguments, outputs))
 
-    with graph.inserting_before(members[-1].next):
-        call = graph.call_function(Stretch(_extract(run, inputs, outputs)).call, tuple(inputs))
-        last = call
+    with graph.inserting_before(next(reversed(group.members)).next):
+        last = call = graph.call_function(runner.program, tuple(arguments))
         for index, node in enumerate(outputs):
             last = graph.call_function(operator.getitem, (call, index))
-            node.replace_all_uses_with(last, lambda user: user not in inside, propagate_meta=True)
-    for node in members:
-        if node not in inside:
-            last.append(node)
-            last = node
-    for node in reversed(run):
+            node.replace_all_uses_with(last, lambda user: user not in earlier, propagate_meta=True)
+    for node in in_later:
+        last.append(node)
+        last = node
+    for node in earlier:
+        node.args, node.kwargs = (), {}  # a step may read a view that now comes after it
+    for node in earlier:
         graph.erase_node(node)
+    nodes.erase_unused(*sorted(group.views_of_inputs & inside, reverse=True))
 
 
-def _extract(run: list[Node], inputs: list[Node], outputs: list[Node]) -> GraphModule:
+def _extract(
+    inside: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]
+) -> GraphModule:
     graph, copies = Graph(), {}
     for node in inputs:
         copies[node] = graph.placeholder(node.name)
-        copies[node].meta["is_tensor"] = nodes.is_tensor(node)
-    for node in run:
+    for node in inside:
         copies[node] = graph.node_copy(node, copies.__getitem__)
         # Dynamo's examples would outlive the compilation.
-        copies[node].meta = {"call": node.meta.get("call")}
-        copies[node].meta["origin"] = node.meta.get("origin")
+        copies[node].meta = {"origin": node.meta.get("origin")}
     graph.output(tuple(copies[node] for node in outputs))
     return GraphModule(nn.Module(), graph)

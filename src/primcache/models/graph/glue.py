@@ -1,6 +1,6 @@
-"""torch's own nodes that a run can take over between two layers, with the same bits.
+"""torch's own nodes that a program can take over between two layers, with the same bits.
 
-They stay in the graph as they are, so outside a run torch computes them.
+They stay in the graph as they are, so outside a program torch computes them.
 """
 
 from __future__ import annotations
@@ -12,27 +12,24 @@ import torch
 from torch.fx import Node
 
 from primcache.core.dtypes import FLOATS
+from primcache.core.front import MOST_LOOPS
 from primcache.core.operator import Call
-from primcache.kernels.rotary import RANK
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls, example
 from primcache.ops.binary import ADD, MUL
 from primcache.ops.decoder import CAT, INDEX_COPY, SCALE
-from primcache.pytorch.stand_in import StandIn
 
 
 def call_of(node: Node) -> Callable[..., Call] | None:
-    """What gives the node's call in a run, from the node's own arguments."""
+    """What gives the node's call in a program, from the node's own arguments."""
     if not _is_plain(node, node) or example(node).requires_grad:
         return None
     if calls(node, "cat"):
-        return _cat if _joins_two(node) else None
+        return _cat if _joins_tensors(node) else None
     if node.kwargs or not node.args or not _is_plain(node.args[0], node):
         return None
-    if calls(node, "contiguous"):
-        return None if nodes.shares_memory(node, node.args[0]) else _copy
     if calls(node, "index_copy_"):
-        return index_copy if _updates_an_input(node) else None
+        return _index_copy if _updates_an_input(node) else None
     if not calls(node, "add", "mul") or len(node.args) != 2:
         return None
     if _is_plain(node.args[1], node):
@@ -41,22 +38,30 @@ def call_of(node: Node) -> Callable[..., Call] | None:
     return _scale if is_number and calls(node, "mul") else None
 
 
+def writes(node: Node) -> bool:
+    """Whether a step writes to its first argument, which is an input."""
+    return calls(node, "index_copy_")
+
+
 def _is_plain(value: Any, result: Node) -> bool:
     form = nodes.form(value)
     if form is None or form.dtype not in FLOATS or example(value).dtype != example(result).dtype:
         return False
-    return len(form.shape) <= RANK and form.strides[-1:] == (1,) and form.numel > 0
+    return 0 < len(form.shape) <= MOST_LOOPS and form.numel > 0
 
 
-def _joins_two(node: Node) -> bool:
+def _joins_tensors(node: Node) -> bool:
     bound = nodes.bind(node, "tensors", dim=0)
-    if not bound or not isinstance(bound["tensors"], list | tuple) or len(bound["tensors"]) != 2:
+    if not bound or not isinstance(bound["tensors"], list | tuple) or type(bound["dim"]) is not int:
         return False
-    first, second = bound["tensors"]
-    # An empty cache has one dimension, whatever the rank of what is added to it.
-    form = nodes.form(first)
-    is_empty = form and form.shape == (0,) and example(first).dtype == example(node).dtype
-    return bool(is_empty or _is_plain(first, node)) and _is_plain(second, node)
+    parts = bound["tensors"]
+    have_dtype = all(example(part).dtype == example(node).dtype for part in parts)
+    return have_dtype and all(_is_void(example(it)) or _is_plain(it, node) for it in parts)
+
+
+def _is_void(tensor: Any) -> bool:
+    """An empty cache has one dimension, whatever the rank of what is added to it."""
+    return tuple(map(nodes.hint, tensor.shape)) == (0,)
 
 
 def _updates_an_input(node: Node) -> bool:
@@ -75,27 +80,22 @@ def _updates_an_input(node: Node) -> bool:
     )
 
 
-def _add(first: StandIn, second: StandIn) -> Call:
+def _add(first: Any, second: Any) -> Call:
     return ADD, (first, second), (1,)
 
 
-def _mul(first: StandIn, second: StandIn) -> Call:
+def _mul(first: Any, second: Any) -> Call:
     return MUL, (first, second), ()
 
 
-def _scale(input: StandIn, factor: float) -> Call:
+def _scale(input: Any, factor: float) -> Call:
     return SCALE, (input,), (factor,)
 
 
-def _copy(input: StandIn) -> Call:
-    return CAT, (None, input), (0,)
+def _cat(tensors: Sequence[Any], dim: int = 0) -> Call:
+    """It may have more parts than one step takes."""
+    return CAT, [part for part in tensors if not _is_void(part)], (dim,)
 
 
-def _cat(tensors: Sequence[StandIn], dim: int = 0) -> Call:
-    first, second = tensors
-    return CAT, (None if first.shape == (0,) else first, second), (dim,)
-
-
-def index_copy(cache: StandIn, dim: int, index: StandIn, source: StandIn) -> Call:
-    """The one call that writes to an input, which is its first argument."""
+def _index_copy(cache: Any, dim: int, index: Any, source: Any) -> Call:
     return INDEX_COPY, (index, source), (dim, cache.shape)

@@ -98,6 +98,13 @@ def is_tensor(node: object) -> bool:
     return isinstance(example(node), Tensor)
 
 
+def is_strided(node: object) -> bool:
+    """Whether it is a plain CPU tensor, of any dtype."""
+    value = example(node)
+    is_cpu = compat.is_fake(value) and value.device.type == "cpu"
+    return is_cpu and value.layout == torch.strided and not value.is_nested
+
+
 def looks_like(node: Node, other: Node) -> bool:
     first, second = form(node), form(other)
     return first is not None and second is not None and first.matches(second)

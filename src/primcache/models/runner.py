@@ -1,0 +1,53 @@
+"""Runs a program on a model's live tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from primcache.core.front import front
+from primcache.core.program import Program
+from primcache.models import registry
+from primcache.models.explaining.origins import mark_sites
+from primcache.models.graph.building import Inputs
+from primcache.pytorch import compat
+
+
+class Runner:
+    """Holds no tensor, and is safe on any number of threads.
+
+    A call that the program can't take, such as one under autocast or a profiler, goes through
+    `module`, which has the same nodes. Both ways give the same bits.
+    """
+
+    def __init__(self, program: Program, inputs: Inputs, module: GraphModule) -> None:
+        mark_sites(module)
+        self._node_by_node = module.forward
+        self._native = front.load_program(program)
+        self._count = len(inputs.nodes)
+        self._constants, self._sources = inputs.constants, inputs.sources
+
+    def program(self, *arguments: Any) -> Sequence[Tensor]:
+        if not (compat.is_transforming() or torch.is_autocast_enabled("cpu")):
+            inputs = [*arguments[: self._count], *self._constants]
+            at = inputs.__getitem__
+            for derivation, parameters, statistics, settings, precision in self._sources:
+                entry = registry.current(
+                    derivation,
+                    [*map(at, parameters)],
+                    statistics and [*map(at, statistics)],
+                    (*map(at, settings),) if settings else (),
+                    precision,
+                )
+                if entry is None:
+                    break
+                inputs += entry.weight, entry.bias
+            else:
+                outputs = front.run_program(self._native, (*inputs,), compat.flags())
+                if outputs is not None:
+                    return outputs
+        return self._node_by_node(*arguments)  # type: ignore[no-any-return]

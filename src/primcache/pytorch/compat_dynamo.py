@@ -1,0 +1,58 @@
+"""The private names of Dynamo that capture needs. Importing this takes a second or two."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import config, convert_frame, eval_frame, utils
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+from torch._guards import TracingContext, tracing
+from torch.fx.experimental import _config as shapes_config
+
+lock = convert_frame.compile_lock
+"""Dynamo traces on one thread at a time."""
+
+
+class Trace(NamedTuple):
+    holds: Callable[[Mapping[str, Any]], bool]
+    """Checks the guards on the traced function's arguments, by name."""
+    run: Callable[..., Any]
+    """Takes the same arguments in order, and makes the function's changes to Python's objects."""
+
+
+def trace(
+    function: Any, arguments: tuple[Any, ...], backend: Callable[..., Any], open_numbers: str
+) -> Trace:
+    """Traces a function of no globals as one graph, with every size left open. Runs none of it.
+
+    Nothing enters Dynamo's own cache, so its limit on graphs doesn't apply. `open_numbers` is a
+    pattern for the integers that are left open although a module holds them.
+    """
+    namespace: dict[str, Any] = {"__name__": function.__module__, "__builtins__": __builtins__}
+    function = types.FunctionType(function.__code__.replace(), namespace)
+    with (
+        utils.get_metrics_context(),
+        utils.dynamo_timed("primcache"),
+        eval_frame.set_enable_dynamic(True),
+        config.patch(specialize_float=True, skip_nnmodule_hook_guards=False),
+        torch.compiler.config.patch(dynamic_sources=open_numbers),
+        # Sizes that are equal by chance would share a symbol, and their next values a new trace.
+        shapes_config.patch(use_duck_shape=False),
+    ):
+        with torch_function_mode_stack_state_mgr:
+            captured = convert_frame.fullgraph_capture(function, arguments)
+        output, graph = captured.graph_capture_output, captured.backend_input
+        if graph is not None:
+            with tracing(TracingContext(graph.fake_mode)):
+                namespace[graph.backend_id] = backend(graph.graph_module, graph.example_inputs)
+        guards = output.build_guards(function.__code__).guard_manager
+    return Trace(guards.check, types.FunctionType(output.bytecode, namespace))
+
+
+def lift_limit_on_graphs() -> None:
+    """Past its limit for a function, Dynamo runs it eagerly. The default is 8."""
+    if config._is_default("recompile_limit"):  # type: ignore[attr-defined, unused-ignore]
+        config.recompile_limit = config.accumulated_recompile_limit

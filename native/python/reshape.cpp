@@ -85,11 +85,9 @@ class Reshaping {
             value.kind == Value::call ? result.layout.make_dense(step.order.data())
                                       : result.layout.make_contiguous();
         } else {
-            const Indices sizes = to_integers(PyTuple_GetItem(known->result_form, 0));
-            const Indices strides = to_integers(PyTuple_GetItem(known->result_form, 1));
-            if (!std::equal(sizes.begin(), sizes.end(), wanted.sizes, wanted.sizes + wanted.rank) ||
-                PyTuple_GetItem(known->result_form, 2) != step.dtype)
+            if (!gives(*known, wanted) || PyTuple_GetItem(known->result_form, 2) != step.dtype)
                 return false;
+            const Indices strides = to_integers(PyTuple_GetItem(known->result_form, 1));
             std::copy(strides.begin(), strides.end(), result.layout.strides);
         }
         if (step.destination >= 0) {
@@ -99,6 +97,11 @@ class Reshaping {
         shaped_->calls.push_back({&value, std::move(known), result, is_by_torch});
         tensors_.push_back(std::move(result));
         return true;
+    }
+
+    static bool gives(const Known &known, const Layout &result) {
+        const Indices sizes = to_integers(PyTuple_GetItem(known.result_form, 0));
+        return std::equal(sizes.begin(), sizes.end(), result.sizes, result.sizes + result.rank);
     }
 
     SharedKnown find(const Value &value, const Layout &result) const {
@@ -115,7 +118,8 @@ class Reshaping {
 
         const SharedKnown known = learn(value);
         front.learnt.insert(exact, known);
-        if (known->loops && known->loops->is_resizable) front.patterns.insert(pattern, known);
+        if (known->loops && known->loops->is_resizable && gives(*known, result))
+            front.patterns.insert(pattern, known);
         return known;
     }
 

@@ -1,4 +1,4 @@
-"""Stretches of a compiled graph that cross into the native layer once."""
+"""Programs: the parts of a compiled graph that cross into the native layer once."""
 
 import copy
 import gc
@@ -23,8 +23,8 @@ def padded_tokens(length):
 @pytest.mark.parametrize(
     ("make", "make_inputs", "calls"),
     [
-        (small_models.bert, padded_tokens, 2 * 7),
-        (small_models.resnet, lambda size: [torch.randn(2, 3, size + 40, size + 51)], 13),
+        (small_models.bert, padded_tokens, [1, 2 * 9 + 1]),
+        (small_models.resnet, lambda size: [torch.randn(2, 3, size + 40, size + 51)], [13]),
     ],
 )
 def test_a_models_layers_take_one_crossing(compile_model, crossings, make, make_inputs, calls):
@@ -37,7 +37,7 @@ def test_a_models_layers_take_one_crossing(compile_model, crossings, make, make_
             assert_same(actual, model(*inputs)[0])
             with torch.profiler.profile():  # which gets a span for each call, node by node
                 assert_same_bits(compiled(*inputs)[0], actual)
-    assert crossings == [calls] * 3
+    assert crossings == calls * 3
 
 
 class Twice(nn.Module):
@@ -79,16 +79,16 @@ def split_with_a_part_left_over(first, second, x):
 @pytest.mark.parametrize(
     ("function", "expected_crossings"),
     [
-        (written_between, [2]),
+        (written_between, [1, 2]),
         (written_through_a_view, [2]),
-        (reshaped_in_place, [2]),
-        (split_with_a_part_left_over, []),
-        (lambda first, second, x: (second(torch.cat([first.weight, first(x)])),), []),
+        (reshaped_in_place, [1]),
+        (split_with_a_part_left_over, [2]),
+        (lambda first, second, x: (second(torch.cat([first.weight, first(x)])),), [3]),
         (lambda first, second, x: (first(x), second(x.sigmoid()).T), [2]),
         (lambda first, second, x: (second((hidden := first(x)).view(2, 3, 6)), hidden[1:]), [2]),
-        (lambda first, second, x: (second(first(x).transpose(0, 1)),), []),
-        (lambda first, second, x: (second(first(x).transpose(0, 1).contiguous()),), []),
-        (lambda first, second, x: (second(first(first.weight)),), []),
+        (lambda first, second, x: (second(first(x).transpose(0, 1)),), [2]),
+        (lambda first, second, x: (second(first(x).transpose(0, 1).contiguous()),), [2]),
+        (lambda first, second, x: (second(first(first.weight)),), [2]),
         (lambda first, second, x: (nn.functional.linear(second(x), first(x)),), [2]),
     ],
 )
@@ -103,7 +103,7 @@ def test_results_and_writes_are_eagers(compile_model, crossings, function, expec
     assert crossings == expected_crossings
 
 
-def test_a_run_keeps_no_weight_alive(compile_model, crossings):
+def test_a_program_keeps_no_weight_alive(compile_model, crossings):
     model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
     with torch.no_grad():
         compile_model(model)(torch.randn(4, 6))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, utils
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
-from torch._guards import TracingContext, tracing
+from torch._guards import CompileId, TracingContext, tracing
 from torch.fx.experimental import _config as shapes_config
 
 lock = convert_frame.compile_lock
@@ -46,6 +46,8 @@ def trace(
             captured = convert_frame.fullgraph_capture(function, arguments)
         output, graph = captured.graph_capture_output, captured.backend_input
         if graph is not None:
+            # All traces count as those of one function, of which `explain` tells the latest.
+            graph.graph_module.meta["dynamo_compile_id"] = CompileId(-1, 0)
             with tracing(TracingContext(graph.fake_mode)):
                 namespace[graph.backend_id] = backend(graph.graph_module, graph.example_inputs)
         guards = output.build_guards(function.__code__).guard_manager

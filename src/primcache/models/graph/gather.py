@@ -20,6 +20,11 @@ from primcache.models.graph.sizes import Sizes, numbers_in
 from primcache.models.layers import LAYERS
 from primcache.models.runner import Runner
 
+_RESHAPING_IN_PLACE = (
+    *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
+    *("resize_", "resize_as_", "set_"),
+)
+
 
 class _Group:
     """The nodes since the last one that no program can be moved past."""
@@ -88,8 +93,11 @@ class _Group:
 def gather_programs(graph: Graph) -> None:
     numbers = numbers_in(graph)
     group = _Group(numbers)
+    # A tensor has one example, which shows only the last of its shapes.
+    reshaped = {id(example(node)) for node in graph.nodes if calls(node, *_RESHAPING_IN_PLACE)}
     for node in list(graph.nodes):
-        if not (group.take(node) or group.can_follow(node)):
+        is_sure = reshaped.isdisjoint(id(example(it)) for it in (node, *node.all_input_nodes))
+        if not (is_sure and (group.take(node) or group.can_follow(node))):
             _replace(graph, group)
             group = _Group(numbers)
 

@@ -11,6 +11,8 @@ from .models.explanation import explain as explain
 from .models.optimization import optimize as optimize
 from .models.optimization import refresh as refresh
 from .models.optimization import restore as restore
+from .models.storing import load_model as load_model
+from .models.storing import save_model as save_model
 from .observe.counters import Stats as Stats
 from .observe.events import Event as Event
 from .observe.listeners import Recording as Recording

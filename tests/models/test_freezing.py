@@ -18,6 +18,7 @@ from support.weights import randomised
 from torch import nn
 
 import primcache
+from primcache.models.frozen import FrozenWeight
 
 PRECISIONS = [None, "bfloat16", "int8"]
 every_precision = pytest.mark.parametrize("precision", PRECISIONS)
@@ -156,7 +157,7 @@ def test_weights_that_another_module_needs_stay_and_ties_last():
     model.register_buffer("part", viewed.weight.data[1:])
     frozen(model, "int8")
     assert model.lm_head.weight is model.transformer.wte.weight
-    assert type(model.lm_head.weight) is type(viewed.weight) is nn.Parameter
+    assert (type(model.lm_head.weight), type(viewed.weight)) == (FrozenWeight, nn.Parameter)
     assert first.weight is second.weight
     layers = {layer.name: layer for layer in primcache.explain(model).layers}
     assert (layers["lm_head"].precision, layers["lm_head"].nbytes > 0) == ("int8", True)

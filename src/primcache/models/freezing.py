@@ -19,13 +19,23 @@ from primcache.pytorch import compat
 from primcache.pytorch.tensors import dtype_of, meta_of
 
 
-def freeze(model: nn.Module, taken: set[nn.Module]) -> None:
-    """Packs the weights of `taken` one by one, and releases those that no other module needs."""
+def freeze(model: nn.Module, taken: set[nn.Module], left: set[nn.Module]) -> None:
+    """Packs the weights of `taken` one by one, and releases those that no other module needs.
+
+    An embedding that is tied to one reads its rows from the packed form, unless it is in `left`.
+    """
     owners: defaultdict[int, list[Any]] = defaultdict(list)
     for module in model.modules():
         if module in taken and modules.storage_of(module) and _can_pack(module.weight):
             owners[id(module.weight)].append(module)
-    shared = _shared(model, owners)
+    readers = {key: [*group] for key, group in owners.items()}
+    for table in model.modules():
+        # With `max_norm`, reading a row writes to it.
+        if isinstance(table, nn.Embedding) and table not in left and table.max_norm is None:
+            group = owners.get(id(table.weight))
+            if group and modules.storage_of(group[0]) is registry.AS_STORED:
+                readers[id(table.weight)].append(table)
+    shared = _shared(model, readers)
     for key, group in owners.items():
         precision, storages = group[0]._primcache_precision, {*map(modules.storage_of, group)}
         weight = group[0].weight
@@ -50,8 +60,13 @@ def thaw(holders: Iterable[nn.Module]) -> None:
 
 
 def guard(model: nn.Module) -> None:
-    """Gives the hooks on state dictionaries to just those modules that have a frozen weight."""
+    """Prepares just those modules that have a frozen weight for casts and state dictionaries."""
     for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            if contents := contents_of(module.weight):
+                modules.take(module, contents.packed.precision, is_frozen=True)
+            elif isinstance(module, modules.Optimized) and module._primcache_is_frozen:
+                modules.release(module)
         compat.remove_hook(module, _refuse_loading)
         compat.remove_hook(module, _protect_state)
         if _frozen_names(module):
@@ -73,7 +88,7 @@ def _pack(module: Any) -> None:
 
 
 def _shared(model: nn.Module, owners: Mapping[int, list[Any]]) -> set[int]:
-    """The weights whose memory the model also holds elsewhere, as a tied embedding does."""
+    """The weights whose memory the model also holds elsewhere, as a view or in another kind of module."""
     spans = []
     for module in model.modules():
         loose = [(name, each) for name, each in vars(module).items() if isinstance(each, Tensor)]
@@ -117,8 +132,13 @@ def _protect_state(module: nn.Module, state: dict[str, Any], prefix: str, _: obj
     A buffer is left, since ``load_state_dict(assign=True)`` would hand it on as it is.
     Stored pickles name this function: it must keep its name and module.
     """
-    names = (prefix + name for name, _ in module.named_parameters(remove_duplicate=False))
-    own = {name: state[name] for name in names if name in state}
+    weights = {prefix + name: it for name, it in module.named_parameters(remove_duplicate=False)}
+    own = {name: state[name] for name in weights if name in state}
+    # Whoever saves the state finds tied weights by their memory.
+    unpacked: dict[int, Tensor] = {}
+    for name, value in own.items():
+        if type(value) is StateValue and contents_of(weights[name]):
+            state[name] = unpacked.setdefault(id(weights[name]), value)
     if any(type(value) is StateValue for value in own.values()):
         for name, value in own.items():
             if type(value) is Tensor and value.layout is torch.strided and not value.is_quantized:

@@ -112,7 +112,7 @@ def storage_of(module: nn.Module) -> Derivation | None:
 
 def take(module: nn.Module, precision: Precision | None, is_frozen: bool = False) -> None:
     """Gives a module, taken before or not, the class for these options."""
-    precision, is_frozen = (precision, is_frozen) if storage_of(module) else (None, False)
+    precision = precision if is_frozen or storage_of(module) else None
     options = _options_of(module)._replace(precision=precision, is_frozen=is_frozen)
     module.__class__ = _optimized_class(_original_of(module), options)
 
@@ -282,6 +282,6 @@ def _unpickle(version: int, original: Any, *stored: Any) -> Any:
         )
     # The class may have changed since, or have been taken by a release that went by its name.
     options = _Options(*stored)
-    is_wrapped = (options.role or options.is_block) and not _known_base(original)
+    is_wrapped = any(options[1:]) and not _known_base(original)
     is_taken = _has_known_forward(original) or is_wrapped
     return object.__new__(_optimized_class(original, options) if is_taken else original)

@@ -105,7 +105,7 @@ def optimize(
         modules.give_role(module, roles.get(module))
         modules.set_block(module, module in blocks)
     if freeze:
-        freezing.freeze(model, taken)
+        freezing.freeze(model, taken, left)
     freezing.guard(model)
     if not blocks:
         warn_if_nothing_is_taken(model)

@@ -225,9 +225,8 @@ def _loaded(
     if record.packing is None:
         shape = tuple(record.shape[dim] for dim in record.order)
         if (values.dtype, values.shape) != (dtype, shape):
-            _differ(
-                f"{dtype} of shape {shape} as {name!r}", f"{values.dtype} of {(*values.shape,)}"
-            )
+            got = f"{values.dtype} of shape {tuple(values.shape)}"
+            _differ(f"{dtype} of shape {shape} as {name!r}", got)
         values = values.permute([*map(record.order.index, range(len(shape)))]).detach()
         return nn.Parameter(values, trains) if parameters else values
     holders = (each.rpartition(".") for each in record.names)

@@ -6,10 +6,12 @@ from typing import Any
 
 import click
 
+from primcache.cli import cpus
+
 
 @click.command()
 def doctor() -> None:
-    """Show the library, ISA, threads and kernels in use, and try a softmax on them.
+    """Show the library, ISA, CPU limits, threads and kernels in use, and try a softmax on them.
 
     Exits with 1 if operators would not run in oneDNN.
     """
@@ -24,7 +26,7 @@ def doctor() -> None:
         from primcache.pytorch import control as control  # applies the settings
 
         onednn = library.loaded()
-    except (RuntimeError, ValueError) as error:
+    except (ImportError, RuntimeError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     if onednn is None:
         raise click.ClickException(f"no usable oneDNN library. {library.HOW_TO_GET_ONE}")
@@ -38,6 +40,7 @@ def doctor() -> None:
     )
     verdict = "matches" if is_right else "DIFFERS from"
     config = settings.current()
+    limits = cpus.limits()
     facts = {
         "primcache": primcache.__version__,
         "torch": torch.__version__,
@@ -46,6 +49,9 @@ def doctor() -> None:
         "own kernels": f"{routing.isa()}, in float32, bfloat16 and float16",
         "features": ", ".join(sorted(routing.features())) or "none",
         "threads": torch.get_num_threads(),
+        "CPUs": limits,
+        "advice": limits.advice(torch.get_num_threads()),
+        "workers": "any start method; a forked one has 1 thread until torch.set_num_threads",
         "dtypes": ", ".join([*dtypes, "float64 falls back"]),
         **_kernels(),
         "oneDNN cache": f"{native.onednn_capacity()} primitives",

@@ -112,3 +112,31 @@ def test_forked_children_compute_and_log_while_the_parent_is_busy(tmp_path):
     logs = list(tmp_path.iterdir())
     assert len(logs) == 9
     assert all(f"pid:{log.suffix[1:]}\n" in log.read_text() for log in logs)
+
+
+def test_a_forked_child_regains_its_threads_when_it_asks():
+    finished = run_python(
+        """
+        import os, signal, torch, primcache
+        torch.set_num_threads(2)
+        x = torch.randn(256, 1024)
+
+        def compute():
+            with primcache.override(route="onednn"):
+                return primcache.softmax(x), x @ x.T
+
+        expected = primcache.softmax(x), *compute()
+        child = os.fork()
+        if child == 0:
+            signal.alarm(60)
+            print(torch.get_num_threads())
+            torch.set_num_threads(2)
+            before = len(os.listdir("/proc/self/task"))
+            torch.testing.assert_close((primcache.softmax(x), *compute()), expected)
+            print(len(os.listdir("/proc/self/task")) - before, flush=True)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], torch.get_num_threads())
+        torch.testing.assert_close(compute(), expected[1:])
+        """
+    )
+    assert finished.stdout.split() == ["1", "1", "0", "2"]

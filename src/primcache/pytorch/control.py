@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -133,11 +134,15 @@ def warming_up() -> Iterator[None]:
 # In the order in which they nest. Held across a fork, none can reach the child in another
 # thread's hands, and no plan can be half built.
 _LOCKS = (native.building, listeners.lock)
+_OMP_PAUSE_SOFT = 1
 
 
 def _before_fork() -> None:
     for lock in _LOCKS:
         lock.acquire()
+    # OpenMP's threads don't survive a fork, and a child that still had their pool would wait for
+    # them for ever. This ends the calling thread's pool, and its next kernel starts another.
+    ctypes.CDLL(native.EXTENSION_PATH).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def _after_fork() -> None:
@@ -147,7 +152,7 @@ def _after_fork() -> None:
 
 def _start_child() -> None:
     _after_fork()
-    # OpenMP's threads don't survive a fork: a kernel built for several would wait for ever.
+    # Workers share the cores, so a child has more threads only if it asks for them.
     torch.set_num_threads(1)
     _warm_ups.clear()  # The threads that would end them are gone.
     _tell_the_front()

@@ -18,6 +18,7 @@ def load_operators() -> None:
     Threads that each began at a different module would wait for one another, and Python would
     settle that by handing out a half-imported one.
     """
+    importlib.import_module("torch")  # a wheel has no OpenMP runtime but torch's
     importlib.import_module("primcache.ops")
 
 

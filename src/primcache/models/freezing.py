@@ -88,7 +88,7 @@ def _pack(module: Any) -> None:
 
 
 def _shared(model: nn.Module, owners: Mapping[int, list[Any]]) -> set[int]:
-    """The weights whose memory the model also holds elsewhere, as a view or in another kind of module."""
+    """The weights whose memory the model also holds elsewhere, such as in a view."""
     spans = []
     for module in model.modules():
         loose = [(name, each) for name, each in vars(module).items() if isinstance(each, Tensor)]

@@ -47,7 +47,9 @@ def trace(
         output, graph = captured.graph_capture_output, captured.backend_input
         if graph is not None:
             # All traces count as those of one function, of which `explain` tells the latest.
-            graph.graph_module.meta["dynamo_compile_id"] = CompileId(-1, 0)
+            graph.graph_module.meta["dynamo_compile_id"] = CompileId(
+                frame_id=-1, frame_compile_id=0
+            )
             with tracing(TracingContext(graph.fake_mode)):
                 namespace[graph.backend_id] = backend(graph.graph_module, graph.example_inputs)
         guards = output.build_guards(function.__code__).guard_manager

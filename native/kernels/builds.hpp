@@ -6,6 +6,7 @@
 // A kernel NAME has the struct pc_NAME and the function pc_add_NAME in a header of api/.
 // clang-format off
 #define PC_FOR_EACH_KERNEL(each) \
+    each(per_channel) each(resample) each(transposed_convolution) \
     each(attention) each(convert) each(convolution) each(group_norm) each(layer_norm) \
     each(moments) each(pack) each(pointwise) each(product) each(quantize) each(rescale) \
     each(rms_norm) each(rotary) each(softmax)

@@ -9,4 +9,5 @@
 #include "api/moves.h"
 #include "api/kernels.h"
 #include "api/products.h"
+#include "api/windows.h"
 /* clang-format on */

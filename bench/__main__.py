@@ -2,28 +2,15 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
-from bench import chart, models
-from bench.harness import machine
+SECTIONS = (
+    *("operators", "dense", "attention", "cache", "memory", "weight_check", "precision"),
+    *("log_reading", "decoding", "serving", "models", "summary"),
+    "models --mkl-as-on-intel --brief --models MiniLM ResNet-50 distilgpt2",
+)
 
 if __name__ == "__main__":
     # A process each, so that none inherits another's caches or heap.
-    statuses = [
-        subprocess.run([sys.executable, "-m", f"bench.{name}"], check=False).returncode
-        for name in (
-            "operators",
-            "dense",
-            "attention",
-            "cache",
-            "memory",
-            "weight_check",
-            "precision",
-            "decoding",
-            "log_reading",
-        )
-    ]
-    chart.draw(models.main([]), machine(), Path(__file__).parents[1] / "docs" / "speed.svg")
-    ours = "primcache.optimize", "primcache backend"
-    models.main(["--mkl-as-on-intel", "--brief", "--engines", *ours])
+    commands = ([sys.executable, "-m", *f"bench.{section}".split()] for section in SECTIONS)
+    statuses = [subprocess.run(command, check=False).returncode for command in commands]
     sys.exit(any(statuses))

@@ -12,7 +12,6 @@ _COLUMNS = {
     "first_result_seconds": ("first result, s", "{:.1f}"),
     "peak_megabytes": ("peak memory, MB", "{:.0f}"),
     "unseen_99th_ms": ("new shapes: p99, ms", "{:.0f}"),
-    "over_one_thread": ("all threads over one", "{:.2f}"),
 }
 
 
@@ -30,7 +29,7 @@ def draw(results: dict[str, list[Result]], caption: str, path: Path) -> None:
         squeeze=False,
         layout="constrained",
         height_ratios=heights,
-        width_ratios=[2.2, 1, 1, 1.3, 1],
+        width_ratios=[2.2, 1, 1, 1.3],
     )
     for panels, (workload, rows) in zip(grid, results.items(), strict=True):
         colours = [_OURS if "primcache" in row.engine else _PEERS for row in rows]

@@ -78,6 +78,17 @@ def _others() -> Iterator[tuple[str, float]]:
         yield title, speedup(ours, eager)
 
 
+@torch.no_grad()
+def _precisions() -> Iterator[tuple[str, float, float]]:
+    def layer(precision: str | None) -> torch.nn.Module:
+        return primcache.optimize(torch.nn.Linear(768, 3072).eval(), precision=precision)
+
+    plain, *lowered = map(layer, (None, "bfloat16", "int8"))
+    for rows in (1, 32, 256):
+        input = torch.randn(rows, 768)
+        yield str(rows), *(speedup(partial(each, input), partial(plain, input)) for each in lowered)
+
+
 def _first_pass() -> Iterator[tuple[int, float]]:
     """The time of a pass over 500 new row counts, over that of the same pass again.
 
@@ -113,6 +124,8 @@ def main() -> None:
     _linear(packed=False)
     _convolutions()
     print_table("Other dense operators", ["call", "speed-up"], over_passes(_others))
+    title = "A model's 768 to 3072 layer, over the same in float32"
+    print_table(title, ["rows", "bfloat16", "int8"], over_passes(_precisions))
     header = ["calls for each count", "first pass over second"]
     print_table("500 new row counts through a packed 768x768 linear", header, _first_pass())
 

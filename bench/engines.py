@@ -1,20 +1,26 @@
 """The ways to run a model that the model benchmark compares, all on equal threads."""
 
 import os
+import re
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 import primcache
+from bench import exports
+from bench.harness import our_instructions
 from bench.workloads import Run, Workload
 
-_ONNX, _ONNX_INT8 = "model.onnx", "int8.onnx"
+
+class Running(NamedTuple):
+    run: Run
+    instructions: Callable[[], str] = our_instructions
+    """What it says of its instruction set, once it has run."""
 
 
 def silence_telemetry() -> None:
@@ -22,30 +28,17 @@ def silence_telemetry() -> None:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO uses its stub
 
 
-def _inductor(workload: Workload, folder: Path) -> Run:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / f"inductor-{os.getpid()}")
-    from torch._inductor import config
+def _eager(workload: Workload) -> Running:
+    return Running(workload.load(), torch.backends.cpu.get_cpu_capability)
 
+
+def _inductor(workload: Workload) -> Running:
+    from torch._inductor import config, cpu_vec_isa
+
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()  # so that it starts empty
     config.freezing = True
-    return torch.compile(workload.load(), dynamic=True)
-
-
-def _export(workload: Workload, folder: Path) -> None:
-    path = str(folder / _ONNX)
-    shapes = _pytree.tree_map(
-        lambda dims: dict.fromkeys(dims, torch.export.Dim.DYNAMIC),
-        workload.dynamic_dims,
-        is_leaf=lambda value: isinstance(value, list),
-    )
-    torch.onnx.export(workload.load(), workload.example, path, dynamic_shapes=shapes, verbose=False)
-
-
-def _quantise(_: Workload, folder: Path) -> None:
-    """Dynamic quantisation is meant for transformers' products, not for convolutions."""
-    from onnxruntime import quantization
-
-    choices = {"per_channel": True, "op_types_to_quantize": ["MatMul", "Gemm"]}
-    quantization.quantize_dynamic(folder / _ONNX, folder / _ONNX_INT8, **choices)
+    model = torch.compile(workload.load(), dynamic=True)
+    return Running(model, lambda: str(cpu_vec_isa.pick_vec_isa()))
 
 
 def _take_torchs_threads() -> int:
@@ -55,10 +48,10 @@ def _take_torchs_threads() -> int:
     return threads
 
 
-def _onnx_runtime(_: Workload, folder: Path, file: str = _ONNX) -> Run:
+def _onnx_runtime(workload: Workload, is_int8: bool = False) -> Running:
     import onnxruntime
 
-    path = str(folder / file)
+    path = str(exports.onnx(workload, is_int8))
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = _take_torchs_threads()
@@ -69,10 +62,10 @@ def _onnx_runtime(_: Workload, folder: Path, file: str = _ONNX) -> Run:
         feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
         return [torch.from_numpy(array) for array in session.run(None, feed)]
 
-    return run
+    return Running(run, lambda: "chosen at run time, and not reported")
 
 
-def _openvino(_: Workload, folder: Path, **precision: str) -> Run:
+def _openvino(workload: Workload, **precision: str) -> Running:
     import openvino
 
     settings = {
@@ -80,40 +73,46 @@ def _openvino(_: Workload, folder: Path, **precision: str) -> Run:
         "INFERENCE_NUM_THREADS": _take_torchs_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }
-    model = openvino.Core().compile_model(folder / _ONNX, "CPU", settings)
+    model = openvino.Core().compile_model(exports.onnx(workload), "CPU", settings)
     request = model.create_infer_request()
 
     def run(*inputs: Tensor) -> list[Tensor]:
         results = request.infer([tensor.numpy() for tensor in inputs], share_inputs=True)
         return [torch.from_numpy(array) for array in results.to_tuple()]
 
-    return run
+    def instructions() -> str:
+        nodes = model.get_runtime_model().get_ops()
+        kernels = " ".join(node.get_rt_info()["primitiveType"].astype(str) for node in nodes)
+        return " ".join(sorted(set(re.findall(r"sse\d*|avx\d*|amx|acl", kernels))))
+
+    return Running(run, instructions)
 
 
-def _optimize(workload: Workload, _: Path, **options: Any) -> Run:
-    return primcache.optimize(workload.load(), **options)
+def _optimize(workload: Workload, **options: Any) -> Running:
+    return Running(primcache.optimize(workload.load(), **options))
 
 
-def _backend(workload: Workload, _: Path, **options: Any) -> Run:
-    return torch.compile(
-        workload.load(), backend="primcache", dynamic=True, options=options or None
-    )
+def _backend(workload: Workload) -> Running:
+    return Running(torch.compile(workload.load(), backend="primcache", dynamic=True))
 
 
-def _bfloat16_model(workload: Workload, _: Path) -> Run:
+def _bfloat16_model(workload: Workload) -> Running:
     """The whole model in bfloat16, as transformers loads many."""
     model = primcache.optimize(workload.load().bfloat16())
-    return lambda *inputs: model(*(x.bfloat16() if x.is_floating_point() else x for x in inputs))
+    return Running(lambda *xs: model(*(x.bfloat16() if x.is_floating_point() else x for x in xs)))
 
 
-Engine = Callable[[Workload, Path], Run]
+Engine = Callable[[Workload], Running]
 
-SKIPPING = "primcache.optimize, skip_padding"
-"""Only for workloads that have padding."""
+OPTIMIZED, COMPILED = "primcache.optimize", "primcache, compile"
+_compiled = partial(_optimize, compile=True)
+_INT8 = {"precision": "int8", "freeze": True}
+
 FLOAT32_ENGINES: dict[str, Engine] = {
-    "eager": lambda workload, _: workload.load(),
-    "primcache.optimize": _optimize,
-    SKIPPING: partial(_optimize, skip_padding=True),
+    "eager": _eager,
+    OPTIMIZED: _optimize,
+    COMPILED: _compiled,
+    f"{COMPILED}, skip_padding": partial(_compiled, skip_padding=True),
     "primcache backend": _backend,
     "Inductor": _inductor,
     "ONNX Runtime": _onnx_runtime,
@@ -121,19 +120,11 @@ FLOAT32_ENGINES: dict[str, Engine] = {
 }
 ENGINES: dict[str, Engine] = {
     **FLOAT32_ENGINES,
-    "primcache.optimize, bfloat16 model": _bfloat16_model,
-    "primcache backend, bfloat16": partial(_backend, precision="bfloat16"),
+    f"{OPTIMIZED}, bfloat16 model": _bfloat16_model,
+    f"{COMPILED}, bfloat16": partial(_compiled, precision="bfloat16"),
     "OpenVINO, its default precision": _openvino,
-    "primcache.optimize, int8": partial(_optimize, precision="int8", freeze=True),
-    "primcache backend, int8": partial(_backend, precision="int8"),
-    "ONNX Runtime, int8": partial(_onnx_runtime, file=_ONNX_INT8),
+    f"{OPTIMIZED}, int8": partial(_optimize, **_INT8),
+    f"{COMPILED}, int8": partial(_compiled, **_INT8),
+    f"{COMPILED}, int8, skip_padding": partial(_compiled, **_INT8, skip_padding=True),
+    "ONNX Runtime, int8": partial(_onnx_runtime, is_int8=True),
 }
-
-Conversion = Callable[[Workload, Path], None]
-
-
-def conversions_for(engine: str) -> list[Conversion]:
-    """What must have written its files into the folder before an engine starts."""
-    if not engine.startswith(("ONNX Runtime", "OpenVINO")):
-        return []
-    return [_export, _quantise] if engine.endswith("int8") else [_export]

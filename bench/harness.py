@@ -3,7 +3,7 @@
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,19 @@ def over_passes(measure: Callable[[], Iterable[Sequence[Any]]]) -> list[list[Any
     ]
 
 
+def rounds_for(seconds: float) -> Iterator[None]:
+    """As many rounds as fit, and at least three unless there is no time at all."""
+    start, done = time.perf_counter(), 0
+    while done < (3 if seconds else 1) or (time.perf_counter() - start) * (1 + 1 / done) < seconds:
+        yield
+        done += 1
+
+
+def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
+    """Taken round by round, so that both sides have seen the same noise."""
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
 def processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     facts = {
@@ -63,6 +76,12 @@ def processor() -> str:
     return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
+def our_instructions() -> str:
+    from primcache.kernels import routing
+
+    return " ".join([routing.isa(), *sorted(routing.features() & {"VNNI", "AVX512-BF16", "AMX"})])
+
+
 def machine() -> str:
     import torch
 
@@ -70,7 +89,8 @@ def machine() -> str:
 
     onednn = library.loaded()
     build = f"oneDNN {onednn.version} ({onednn.isa})" if onednn else "no oneDNN"
-    return f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}, {build}"
+    software = f"torch {torch.__version__}, {build}, our kernels for {our_instructions()}"
+    return f"{processor()}, {torch.get_num_threads()} threads, {software}"
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

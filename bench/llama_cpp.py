@@ -1,12 +1,10 @@
-"""Times a Llama model in llama.cpp, through its ``llama-bench``, which feeds it random tokens."""
+"""Times a Llama model in llama.cpp, as ``llama-cpp-python`` built it for this processor."""
 
-import json
-import shutil
-import subprocess
+import re
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-PROGRAM = shutil.which("llama-bench")
 
 
 def convert(model: Any, path: Path, is_int8: bool) -> None:
@@ -35,9 +33,31 @@ def convert(model: Any, path: Path, is_int8: bool) -> None:
     writer.close()
 
 
-def seconds(path: Path, prompt_tokens: int, new_tokens: int, threads: int) -> float:
-    """Of one request, without the loading of the model."""
-    options = f"-p 0 -n 0 -pg {prompt_tokens},{new_tokens} -t {threads} -r 1 -o json".split()
-    finished = subprocess.run([str(PROGRAM), "-m", path, *options], capture_output=True, check=True)
-    (result,) = json.loads(finished.stdout)
-    return float(result["avg_ns"]) / 1e9
+class Context:
+    """Bare ``llama_decode`` calls, which sample nothing."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        import llama_cpp as api
+
+        api._logger.set_verbose(False)
+        api.llama_backend_init()
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        settings = api.llama_context_default_params()
+        settings.n_threads = settings.n_threads_batch = threads
+        self._api, self._context = api, api.llama_init_from_model(model, settings)
+
+    def seconds(self, batches: Sequence[Sequence[int]]) -> float:
+        """Of one request, whose batches of tokens follow one another."""
+        api, context = self._api, self._context
+        api.llama_memory_clear(api.llama_get_memory(context), False)
+        start = time.perf_counter()
+        for batch in batches:
+            tokens = (api.llama_token * len(batch))(*batch)
+            if status := api.llama_decode(context, api.llama_batch_get_one(tokens, len(batch))):
+                raise RuntimeError(f"expected status 0 from llama_decode, got {status}")
+            api.llama_synchronize(context)
+        return time.perf_counter() - start
+
+    def instructions(self) -> str:
+        built_for = self._api.llama_print_system_info().decode()
+        return " ".join(re.findall(r"((?:AVX|AMX|NEON|SVE)\w*) = 1", built_for)) or "no AVX"

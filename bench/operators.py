@@ -126,25 +126,24 @@ def main() -> None:
     print(f"\nGeometric mean over the last axis, from 16k elements up: {mean:.2f}")
     print_table("Scaled and masked", ["shape", "additive", "boolean"], over_passes(_masked))
     print_table("A first pass over 12xLxL", ["form", "speed-up"], over_passes(_first_pass))
-    print_table(
-        "Speed-up over eager",
-        [
-            "operator",
-            "205k",
-            "1.5M",
-            "transposed",
-            "with gaps",
-            "row broadcast, or dim 0",
-            "in place",
-        ],
-        over_passes(
-            lambda: (
-                list(_row(name, 1 + ("other" in op.operands), op.family))
-                for name, op in OPERATORS.items()
-                if op.has_inplace_form and (not chosen or name in chosen)
-            )
-        ),
+    layouts = ["205k", "1.5M", "transposed", "with gaps", "row broadcast, or dim 0", "in place"]
+    table = over_passes(
+        lambda: (
+            list(_row(name, 1 + ("other" in op.operands), op.family))
+            for name, op in OPERATORS.items()
+            if op.has_inplace_form
+            and op.family in ("softmax", "activation", "elementwise")
+            and (not chosen or name in chosen)
+        )
     )
+    print_table("Speed-up over eager", ["operator", *layouts], table)
+    cells = [(row[2], f"softmax of {row[0]}") for row in rows[: len(SOFTMAX_SHAPES)]] + [
+        (cell, f"{name}, {layout}")
+        for name, *row in table
+        for cell, layout in zip(row, layouts, strict=True)
+        if cell
+    ]
+    print("\nThe slowest: {:.2f}, for {}.".format(*min(cells)))
 
 
 if __name__ == "__main__":

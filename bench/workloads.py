@@ -21,7 +21,7 @@ _MINILM, _DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/dis
 class Workload:
     """It pickles, and holds no model: a peer that runs an export never loads one."""
 
-    model_class: type[nn.Module]
+    build: Callable[[], nn.Module]
     requests: list[Any]
     serve: Callable[[Run, Any], Tensor]
     """Answers one request, with whatever runs the model."""
@@ -31,15 +31,28 @@ class Workload:
     unseen: list[list[Any]]
     """Passes of requests, each with shapes that no earlier request has."""
     gives_logits: bool = False
+    is_traced: bool = False
+    """Its export comes from TorchScript's tracer, which unlike torch.export takes any length."""
+    name: str = ""
 
     def load(self) -> nn.Module:
-        return self.model_class().eval()
+        """Random weights are the same in every process."""
+        torch.manual_seed(0)
+        return self.build().eval()
+
+
+def pretrained(kind: Any, name: str, **options: Any) -> Any:
+    """On the meta device, it reads only the configuration."""
+    if torch.get_default_device().type == "meta":
+        config = transformers.AutoConfig.from_pretrained(name)
+        return kind.from_config(config, dtype=torch.float32, **options)
+    return kind.from_pretrained(name, dtype=torch.float32, **options)
 
 
 class _Encoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.model = transformers.AutoModel.from_pretrained(_MINILM, add_pooling_layer=False)
+        self.model = pretrained(transformers.AutoModel, _MINILM, add_pooling_layer=False)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor]:
         return (self.model(input_ids=tokens, attention_mask=mask).last_hidden_state,)
@@ -48,8 +61,7 @@ class _Encoder(nn.Module):
 class _Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        name = "microsoft/resnet-50"
-        self.model = transformers.AutoModelForImageClassification.from_pretrained(name)
+        self.model = pretrained(transformers.AutoModelForImageClassification, "microsoft/resnet-50")
 
     def forward(self, image: Tensor) -> tuple[Tensor]:
         return (self.model(image).logits,)
@@ -60,7 +72,7 @@ class _Decoder(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(_DISTILGPT2)
+        self.model = pretrained(transformers.AutoModelForCausalLM, _DISTILGPT2)
 
     def forward(self, tokens: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
         cache = transformers.DynamicCache()
@@ -86,12 +98,12 @@ def _in_passes(requests: list[Any], length: int = 8) -> list[list[Any]]:
 
 def minilm() -> Workload:
     generator, every_length = random.Random(0), range(10, 129)
-    seen = generator.choices(every_length, k=60)
+    seen = generator.choices(every_length, k=24)
     others = sorted(set(every_length) - set(seen))
     generator.shuffle(others)
     texts, unseen = (
         [(each[None].clone(), torch.ones(1, len(each)).long()) for each in _texts(lengths)]
-        for lengths in (seen, others)
+        for lengths in (seen, others[:40])
     )
     return Workload(_Encoder, texts, _embed, texts[0], ([1], [1]), _in_passes(unseen))
 
@@ -111,7 +123,7 @@ def _classify(run: Run, image: Tensor) -> Tensor:
 
 def resnet50() -> Workload:
     sizes = ((224, 256), (192, 224), (256, 320), (288, 224), (208, 272), (320, 288))
-    sides = random.Random(0).sample([side for side in range(192, 320) if side % 16], 48)
+    sides = random.Random(0).sample([side for side in range(192, 320) if side % 16], 24)
     images, unseen = (
         [torch.randn(1, 3, *size) for size in each] for each in (sizes, _in_passes(sides, 2))
     )
@@ -131,7 +143,7 @@ def _decode(run: Run, prompt: tuple[Sequence[Tensor], Sequence[Tensor]]) -> Tens
 @torch.no_grad()
 def distilgpt2() -> Workload:
     model, prompts, words = _Decoder().eval(), [], text.tokens(_DISTILGPT2)[None]
-    for index in range(6):
+    for index in range(5):
         start, length = 400 * index, 9 + NEW_TOKENS * index
         tokens = words[:, start : start + length + NEW_TOKENS]
         layers = model.model(tokens[:, :length]).past_key_values.layers
@@ -142,10 +154,10 @@ def distilgpt2() -> Workload:
     return Workload(_Decoder, prompts[:2], _decode, example, dims, _in_passes(prompts[2:], 1), True)
 
 
-WORKLOADS = {
+TUNED = {
     "MiniLM": minilm,
     "MiniLM, padded": minilm_in_batches,
     "ResNet-50": resnet50,
     "distilgpt2": distilgpt2,
 }
-PADDED = ("MiniLM, padded",)
+"""Pretrained models, on which our kernels were tuned."""

@@ -85,7 +85,8 @@ def _wav2vec2() -> nn.Module:
 
 def _whisper() -> nn.Module:
     model = transformers.WhisperModel(transformers.WhisperConfig())
-    return _Wrapped(model, "input_features", "decoder_input_ids", use_cache=False)
+    names = "input_features", "decoder_input_ids", "decoder_attention_mask"
+    return _Wrapped(model, *names, use_cache=False)
 
 
 def _vit() -> nn.Module:
@@ -144,7 +145,7 @@ def _waveform(samples: int) -> tuple[Tensor]:
 
 def _speech_and_text(length: int) -> tuple[Tensor, ...]:
     """Whisper always hears 30 seconds."""
-    return torch.randn(1, 80, 3000), *_tokens(length)
+    return torch.randn(1, 80, 3000), *_tokens(length), torch.ones(1, length).long()
 
 
 # Multiples of 32, since an export fixes MobileNetV2's padding for even sides.
@@ -159,7 +160,7 @@ FAMILIES: dict[str, Callable[[], Workload]] = {
         "U-Net": (_UNet, _image, _SCANS, [2, 3]),
         "HiFi-GAN": (_hifigan, _spectrogram, [(23,), (12,), (34,)], [1]),
         "wav2vec2": (_wav2vec2, _waveform, [(23_456,), (14_000,), (31_000,)], [1]),
-        "Whisper": (_whisper, _speech_and_text, [(12,), (41,)], [], [1]),
+        "Whisper": (_whisper, _speech_and_text, [(12,), (41,)], [], [1], [1]),
         "ViT": (_vit, _image, _PHOTOS, [2, 3]),
         "LSTM": (_Tagger, _tokens, [(10 + 37 * n % 90,) for n in range(30)], [1]),
         "T5": (_t5, _tokens, [(20 + 37 * n % 90, 8 + 13 * n % 30) for n in range(6)], [1], [1]),

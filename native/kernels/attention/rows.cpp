@@ -81,6 +81,9 @@ template <pc_dtype dtype>
         add_columns<dtype, 8>(weights, values, extent.rows, done, lanes, shrinkage, sums);
     for (; done + 4 * lanes <= extent.columns; done += 4 * lanes)
         add_columns<dtype, 4>(weights, values, extent.rows, done, lanes, shrinkage, sums);
+    // A lone sum waits for each of its additions, and 32 features are just two vectors of 16.
+    for (; done + 2 * lanes <= extent.columns; done += 2 * lanes)
+        add_columns<dtype, 2>(weights, values, extent.rows, done, lanes, shrinkage, sums);
     for_each_vector(extent.columns - done, [&](int64_t column, int count) {
         add_columns<dtype, 1>(weights, values, extent.rows, done + column, count, shrinkage, sums);
     });

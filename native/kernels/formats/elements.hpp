@@ -102,6 +102,9 @@ template <pc_dtype dtype = PC_FLOAT32> Vector read_adjacent(const char *from, in
     if (count == lanes) return Format<dtype>::read(from);
     if constexpr (dtype == PC_FLOAT32)
         return load_first(from, count);
+    else if constexpr (masks_narrow_lanes)
+        return Format<dtype>::decode(bytes_of(dtype) == 1 ? load_first_8_bits(from, count)
+                                                          : load_first_16_bits(from, count));
     else
         return read_few<dtype>(from, bytes_of(dtype), count);
 }
@@ -111,6 +114,8 @@ template <pc_dtype dtype = PC_FLOAT32> void write_adjacent(char *to, Vector x, i
         Format<dtype>::write(to, x);
     else if constexpr (dtype == PC_FLOAT32)
         store_first(to, x, count);
+    else if constexpr (masks_narrow_lanes)
+        store_first_16_bits(to, Format<dtype>::encode(x), count);
     else
         write_few<dtype>(to, x, count);
 }

@@ -78,7 +78,11 @@ inline Bits add_byte_dots(Bits sums, Bits unsigned_bytes, Bits signed_bytes) {
     return sums;
 }
 
-// AVX2 has no such instruction.
+// AVX2 has no such instructions.
+constexpr bool masks_narrow_lanes = false;
+Bits load_first_8_bits(const char *from, int count);
+Bits load_first_16_bits(const char *from, int count);
+void store_first_16_bits(char *to, Bits bits, int count);
 Vector add_bfloat16_dots(Vector sums, Bits a, Bits b);
 
 } // namespace primcache::PC_ISA

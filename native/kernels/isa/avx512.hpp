@@ -18,12 +18,14 @@ inline Vector smaller(Vector a, Vector b) { return _mm512_maskz_min_ps(every_lan
 inline Vector sqrt(Vector x) { return _mm512_maskz_sqrt_ps(every_lane, x); }
 inline bool any(Integers condition) { return _mm512_movepi32_mask(__m512i(condition)) != 0; }
 
+inline __mmask16 mask_of_first(int count) { return __mmask16((1 << count) - 1); }
+
 inline Vector load_first(const char *from, int count) {
-    return _mm512_maskz_loadu_ps(__mmask16((1 << count) - 1), from);
+    return _mm512_maskz_loadu_ps(mask_of_first(count), from);
 }
 
 inline void store_first(char *to, Vector vector, int count) {
-    _mm512_mask_storeu_ps(to, __mmask16((1 << count) - 1), vector);
+    _mm512_mask_storeu_ps(to, mask_of_first(count), vector);
 }
 
 inline __m256i packed(Bits bits) { return _mm512_maskz_cvtepi32_epi16(every_lane, __m512i(bits)); }
@@ -46,6 +48,22 @@ inline void store_8_bits(char *to, Bits bits) {
 
 inline Bits load_16_bits(const char *from) { return unpacked(load_packed(from)); }
 inline void store_16_bits(char *to, Bits bits) { _mm256_storeu_epi16(to, packed(bits)); }
+
+constexpr bool masks_narrow_lanes = true;
+
+inline Bits load_first_8_bits(const char *from, int count) {
+    const __m128i bytes = _mm_maskz_loadu_epi8(mask_of_first(count), from);
+    return Bits(_mm512_maskz_cvtepu8_epi32(every_lane, bytes));
+}
+
+inline Bits load_first_16_bits(const char *from, int count) {
+    return unpacked(_mm256_maskz_loadu_epi16(mask_of_first(count), from));
+}
+
+inline void store_first_16_bits(char *to, Bits bits, int count) {
+    _mm256_mask_storeu_epi16(to, mask_of_first(count), packed(bits));
+}
+
 inline Vector from_float16(Bits half) { return _mm512_maskz_cvtph_ps(every_lane, packed(half)); }
 inline Bits to_float16(Vector x) { return unpacked(packed_float16(x)); }
 

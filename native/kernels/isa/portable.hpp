@@ -63,6 +63,28 @@ inline void store_16_bits(char *to, Bits bits) {
     std::memcpy(to, &shorts, sizeof shorts);
 }
 
+// Whether one instruction moves the first `count` narrow integers, as these three do. Only then
+// are they called.
+constexpr bool masks_narrow_lanes = lanes == 16;
+
+inline Bits load_first_8_bits(const char *from, int count) {
+    char bytes[lanes] = {};
+    std::memcpy(bytes, from, count);
+    return load_8_bits(bytes);
+}
+
+inline Bits load_first_16_bits(const char *from, int count) {
+    char bytes[2 * lanes] = {};
+    std::memcpy(bytes, from, 2 * count);
+    return load_16_bits(bytes);
+}
+
+inline void store_first_16_bits(char *to, Bits bits, int count) {
+    char bytes[2 * lanes];
+    store_16_bits(bytes, bits);
+    std::memcpy(to, bytes, 2 * count);
+}
+
 inline Vector from_float16(Bits half) {
     constexpr uint32_t rebias = (127 - 15) << 23;
     const Bits magnitude = half & 0x7fff;

@@ -61,6 +61,13 @@ template <typename Spec> pc_status add_build(pc_plan *plan, const Spec &spec) {
     });
 }
 
+// No exception may reach a caller in C. Adding a step on such a matrix gives the reason.
+int64_t measured(const pc_matrix &matrix, int64_t (Matrix::*size)() const) try {
+    return (Matrix(matrix).*size)();
+} catch (const Failure &) {
+    return 0;
+}
+
 } // namespace
 
 pc_features pc_features_up_to(pc_isa max_isa) {
@@ -74,6 +81,6 @@ pc_features pc_features_up_to(pc_isa max_isa) {
     pc_status pc_add_##name(pc_plan *plan, const pc_##name *step) { return add_build(plan, *step); }
 PC_FOR_EACH_KERNEL(PC_DEFINE)
 
-int64_t pc_matrix_bytes(const pc_matrix *matrix) { return Matrix(*matrix).bytes(); }
-int64_t pc_matrix_tail(const pc_matrix *matrix) { return Matrix(*matrix).tail(); }
+int64_t pc_matrix_bytes(const pc_matrix *matrix) { return measured(*matrix, &Matrix::bytes); }
+int64_t pc_matrix_tail(const pc_matrix *matrix) { return measured(*matrix, &Matrix::tail); }
 int64_t pc_rotated_size(int64_t inner) { return rotated_size(inner); }

@@ -1,7 +1,7 @@
 // Where the parts of a packed matrix stand. This is the same for every instruction set.
 //
 // A panel holds 16 columns as a run of 64-byte lines, and a line holds their weights for the next
-// few inputs: four in int8, two in 16 bits and one in float32. Whatever fills no line or panel is
+// few inputs, as the format's file in weights/ lays them out. Whatever fills no line or panel is
 // padded with 0.
 #pragma once
 
@@ -24,14 +24,27 @@ constexpr int64_t int8_span = 131072;
 
 constexpr int64_t rotated_size(int64_t inner) { return rounded_up(inner, rotation_size); }
 
+struct Geometry {
+    int inputs_per_line;
+    int inputs_per_block; // the inputs are padded to a multiple of this
+    bool has_scales;      // in a tail
+};
+
+// Any build's would do. It throws for a dtype that is no weight format.
+namespace portable {
+Geometry geometry_of(pc_dtype dtype);
+}
+
 struct Matrix : pc_matrix {
-    explicit Matrix(const pc_matrix &matrix) : pc_matrix(matrix) {}
+    explicit Matrix(const pc_matrix &matrix) : pc_matrix(matrix) {
+        const Geometry geometry = portable::geometry_of(dtype);
+        lines_ = rounded_up(inner, geometry.inputs_per_block) / geometry.inputs_per_line;
+        has_scales_ = geometry.has_scales;
+    }
 
     bool is_int8() const { return dtype == PC_INT8; }
     int64_t panels() const { return pieces(columns, panel_columns); }
-    int64_t lines() const {
-        return is_int8() ? rotated_size(inner) / 4 : dtype == PC_FLOAT32 ? inner : pieces(inner, 2);
-    }
+    int64_t lines() const { return lines_; }
     int64_t panel_bytes() const { return lines() * line_bytes; }
     int64_t spans() const { return std::max<int64_t>(1, pieces(inner, int8_span)); }
 
@@ -45,7 +58,7 @@ struct Matrix : pc_matrix {
         return (2 + span) * array_bytes() + 4 * column;
     }
 
-    int64_t bytes() const { return tail() + (is_int8() ? (2 + spans()) * array_bytes() : 0); }
+    int64_t bytes() const { return tail() + (has_scales_ ? (2 + spans()) * array_bytes() : 0); }
 
     void check() const {
         if (!is_int8() && dtype != PC_FLOAT32 && dtype != PC_BFLOAT16 && dtype != PC_FLOAT16)
@@ -54,6 +67,9 @@ struct Matrix : pc_matrix {
 
   private:
     int64_t array_bytes() const { return 4 * panels() * panel_columns; }
+
+    int64_t lines_;
+    bool has_scales_;
 };
 
 // The offset in a floating panel of a column's weight for an input. The two bfloat16 of a column

@@ -2,14 +2,20 @@
 
 import itertools
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
-from support.comparison import assert_same_bits
+from support.comparison import assert_same, assert_same_bits
 from support.outcomes import ISAS, in_our_kernel, on_route, with_features
 from torch import nn
 
 import primcache
+from primcache.core.formats import WeightFormat
+from primcache.core.steps import Matrix
+from primcache.pytorch.tensors import dtype_of
+
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.mark.parametrize("precision", [None, "bfloat16", "int8"])
@@ -56,3 +62,46 @@ def test_bfloat16_precision_never_rounds_a_float32_input(isa):
     with on_route(isa), in_our_kernel("16-bit", 2):
         assert product([1000.0, 1001.0], [-1.0, 1.0]) == 1
         assert product([3.4e38], [1e-3]) == pytest.approx(3.4e35, rel=2**-8)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@torch.no_grad()
+def test_the_models_that_releases_stored_compute_at_every_width(isa):
+    with on_route(isa), primcache.record() as recording:
+        model, input, expected = torch.load(
+            DATA / "optimized_model_format_1.pt", weights_only=False
+        )
+        assert_same(model(input), expected)
+        models, input, results = torch.load(
+            DATA / "optimized_model_format_2.pt", weights_only=False
+        )
+        for model, expected in zip(models, results, strict=True):
+            assert_same(model(input), expected)
+    assert len(recording.events) > 4
+    assert all(event.impl for event in recording.events)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(("format", "tolerance"), [(1, 0), (2, 0.02)])
+def test_the_weights_that_releases_stored_compute_at_every_width(isa, format, tolerance):
+    with on_route(isa), primcache.record() as recording:
+        packed = pickle.loads((DATA / f"packed_weight_format_{format}.pickle").read_bytes())
+        actual = primcache.linear(torch.eye(packed.shape[1]), packed)
+    plain = torch.arange(12.0).reshape(3, 4)
+    assert (actual.T - plain).norm() <= tolerance * plain.norm()
+    assert [bool(event.impl) for event in recording.events] == [True]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(
+    ("dtype", "inputs_side_by_side"), [(torch.float32, 1), (torch.bfloat16, 2), (torch.float16, 1)]
+)
+def test_a_floating_weight_has_the_same_bytes_at_every_width(isa, dtype, inputs_side_by_side):
+    """Stored models hold these bytes. The pickle of format 2 pins those of int8."""
+    weight = torch.randn(21, 37).to(dtype)
+    format = WeightFormat.of_matrix(Matrix(dtype_of(dtype), *weight.shape), 1)
+    with on_route(isa):
+        actual = primcache.pack(weight)._buffer(format)
+    padded = nn.functional.pad(weight, (0, 37 % (4 // dtype.itemsize), 0, 11))
+    panels = padded.view(2, 16, -1, inputs_side_by_side).transpose(1, 2)
+    assert torch.equal(actual, panels.flatten().view(torch.uint8))

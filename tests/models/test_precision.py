@@ -7,14 +7,14 @@ import pytest
 import torch
 from support import small_models
 from support.comparison import assert_same_bits
-from support.outcomes import onednn_runs
+from support.routes import has, int8_kernel
 from support.small_models import assert_same
 from torch import nn
 
 import primcache
 
 every_precision = pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-KERNELS = {"bfloat16": "primcache:16-bit", "int8": "primcache:int8"}
+KERNELS = {"bfloat16": "primcache:16-bit", "int8": int8_kernel()}
 
 
 def compiled(model, precision=None, backend="primcache"):
@@ -54,7 +54,8 @@ def test_every_linear_layer_takes_it_and_a_new_length_builds_nothing(lowered, pr
             assert actual.dtype == torch.float32
             assert 0.99 < cosine(actual, plain) < 1 - 1e-12
     assert kernels_of(recording, "linear") == {KERNELS[precision]}
-    assert not any(event.create_ms for event in recording.events if event.op == "linear")
+    builds = any(event.create_ms for event in recording.events if event.op == "linear")
+    assert not builds or KERNELS[precision].endswith("onednn")  # which has a fixed set to build
     assert {it.precision for it in primcache.explain(model).layers if it.nbytes} == {precision}
 
 
@@ -119,7 +120,7 @@ def test_compiling_an_optimised_model_shares_its_packed_weights(backend):
     expected, before = model(tokens)[0], primcache.explain(model).layers
     with primcache.record() as recording:
         assert cosine(compiled(model, backend=backend)(tokens)[0], expected) > 0.99999
-    assert kernels_of(recording, "linear") == {"primcache:int8"}
+    assert kernels_of(recording, "linear") == {KERNELS["int8"]}
     after = primcache.explain(model).layers
     assert [(it.precision, it.nbytes) for it in after] == [
         (it.precision, it.nbytes) for it in before
@@ -183,5 +184,5 @@ def test_autocast_runs_on_any_processor(lowered, precision):
     assert actual.dtype == torch.bfloat16
     assert cosine(actual, expected) > 0.999
     assert all(event.impl for event in recording.events)
-    if precision or not onednn_runs(torch.bfloat16):
+    if precision or not has("AMX"):
         assert kernels_of(recording, "linear") == {KERNELS[precision or "bfloat16"]}

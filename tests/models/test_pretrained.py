@@ -5,11 +5,10 @@ import os
 import pytest
 import torch
 import transformers
-from support.routes import on_default_kernels
+from support.routes import has, on_default_kernels
 from support.small_models import assert_same
 
 import primcache
-from primcache.core import library
 
 large = pytest.mark.skipif(
     os.environ.get("HYPOTHESIS_PROFILE") != "long", reason="a large download: long profile only"
@@ -58,4 +57,4 @@ def test_resnet50_at_changing_sizes(accelerate):
                 assert_same(fast(image).logits, logits)
             kernels = [event.impl for event in recording.events if event.op == "conv2d"]
             assert len(kernels) == 53
-            assert ("primcache:winograd" in kernels) == library.has_avx2()
+            assert ("primcache:winograd" in kernels) == has("AVX2")

@@ -5,7 +5,15 @@ from contextlib import contextmanager
 from support.outcomes import assert_ran_in_onednn
 
 import primcache
-from primcache.core import library
+from primcache.kernels import routing
+
+
+def has(feature):
+    return feature in routing.features()
+
+
+def int8_kernel():
+    return "primcache:int8-onednn" if has("AMX") else "primcache:int8"
 
 
 def _is_packed_linear(event):
@@ -16,7 +24,7 @@ def assert_default_kernel(event):
     """A float32 model's call ran on the kernel that this processor gives it by default."""
     assert event.outcome != "fallback", event
     assert event.impl, event
-    if _is_packed_linear(event) and library.has_avx2():
+    if _is_packed_linear(event) and has("AVX2"):
         assert event.impl == "primcache:product", event
     elif _is_packed_linear(event):
         assert_ran_in_onednn(event)

@@ -4,9 +4,9 @@ import copy
 from contextlib import contextmanager
 
 import torch
+from support.routes import has
 
 import primcache
-from primcache.core import library
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def with_packed_weights(repacks=None, precision=None):
     for event in events:
         assert ":packed" in event.operands, event
         is_float32 = not precision and "float16" not in event.operands
-        if event.op == "linear" and is_float32 and library.has_avx2():
+        if event.op == "linear" and is_float32 and has("AVX2"):
             assert event.impl == "primcache:product", event
     if repacks is not None:
         assert sum(bool(event.pack_reason) for event in events) in repacks, events

@@ -104,12 +104,6 @@ def runs(dtype: DType) -> bool:
     return dtype == FLOAT32 or bool(native.implementation(probe))
 
 
-def has_avx2() -> bool:
-    """Whether oneDNN may use AVX2 or more."""
-    library = loaded()
-    return library is not None and library.isa.startswith(("avx2", "avx512", "avx10"))
-
-
 def require(dtype: DType) -> None:
     """Raises `Unsupported` unless oneDNN can compute in a dtype here."""
     library = loaded()

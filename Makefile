@@ -8,6 +8,7 @@ MICROMAMBA ?= micromamba
 CONDA_ONEDNN ?= build/onednn-3.13
 TORCH ?= 2.14.1
 LONG ?=
+EMULATE ?= ON
 
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
@@ -16,17 +17,22 @@ WORKERS ?= --numprocesses 2
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find native)
 CPP_SOURCES := $(shell find native tests -name '*.[ch]pp' -o -name '*.[ch]')
 DEV := $(VENV)/.installed-dev
-SANITIZED := build/sanitized
+SANITIZED := build/sanitized-emulate-$(EMULATE)
+
+# Only to import them takes longer than many a rerun.
+WITHOUT_OPINFOS := tests/ops tests/kernels --ignore tests/ops/test_opinfo.py
 
 ifeq ($(filter-out 0,$(LONG)),)
 FORM := -m "not long"
 PROFILE := brief
-PROPERTIES := $(WORKERS) tests/ops tests/kernels -m hypothesis
+PROPERTIES := $(WORKERS) $(WITHOUT_OPINFOS) -m hypothesis
+WIDE := $(WORKERS) $(WITHOUT_OPINFOS) -m "not heavy" -k "hypothesis or avx512 or kernels"
 ISAS := SSE41
 else
 FORM :=
 PROFILE := long
 PROPERTIES := $(WORKERS) tests/ops tests/kernels
+WIDE := $(PROPERTIES)
 ISAS := SSE41 AVX2
 endif
 PROFILED := HYPOTHESIS_PROFILE=$(or $(HYPOTHESIS_PROFILE),$(PROFILE))
@@ -39,13 +45,13 @@ CAPPED := PRIMCACHE_MAX_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2
 # The tests whose kernels depend on the instruction set.
 BY_WIDTH := tests/kernels tests/ops $(patsubst %,tests/models/test_%.py,backend precision)
 
-ROBUSTNESS := test-heavy test-isa test-threads test-onednn313 test-sanitizers test-huge test-install
-ROBUSTNESS += test-lowest
-# Each of these keeps one core busy, so `robustness` runs them side by side.
-LIGHT := test-memory test-allocation test-stress test-exit
+# Each of these is one file of tests/robustness.
+ONE_FILE := test-sweep test-memory test-huge test-stress test-exit test-allocation
+# The longest come first, so that several jobs end at about the same time.
+ROBUSTNESS := test-sanitizers test-heavy test-install test-onednn313 test-threads test-lowest
+ROBUSTNESS += test-isa $(ONE_FILE)
 
-.PHONY: setup demo test bench lint robustness test-torch clean $(ROBUSTNESS) $(LIGHT)
-.NOTPARALLEL:
+.PHONY: setup demo test bench lint robustness test-torch clean $(ROBUSTNESS)
 
 setup: $(DEV)
 
@@ -68,7 +74,6 @@ lint: $(DEV)
 	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
 
 robustness: $(ROBUSTNESS)
-	$(PASSIVE) $(PYTEST) $(WORKERS) $(FORM) $(LIGHT:test-%=tests/robustness/test_%.py)
 
 test-heavy: $(DEV)
 	$(PASSIVE) $(PYTEST) $(WORKERS) -m heavy
@@ -111,23 +116,25 @@ $(IOMP_LIBRARY): | $(DEV)
 # exceptions it intercepts. Leaks at exit are Python's and torch's: a test looks for ours.
 UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(PASSIVE) $(PROFILED) $(SANITIZED)/bin/python -m pytest $(PYTEST_FLAGS) --capture=sys
+	EMULATE=$(EMULATE) $(PASSIVE) $(PROFILED) $(SANITIZED)/bin/python -m pytest $(PYTEST_FLAGS) \
+	--capture=sys
 
-test-sanitizers: $(SANITIZED)/.installed
-	$(UNDER_SANITIZERS) $(WORKERS) tests/robustness/test_sanitizers.py tests/models/test_programs.py tests/core/test_front.py
-	$(UNDER_SANITIZERS) $(PROPERTIES)
+test-sanitizers: $(SANITIZED)/.installed $(DEV)
+	$(UNDER_SANITIZERS) $(WORKERS) tests/robustness/test_sanitizers.py \
+		tests/models/test_programs.py tests/core/test_front.py
+	$(UNDER_SANITIZERS) $(WIDE)
 
-test-huge $(LIGHT): test-%: $(DEV)
+$(ONE_FILE): test-%: $(DEV)
 	$(PASSIVE) $(PYTEST) $(FORM) tests/robustness/test_$*.py
 
 test-install: $(DEV)
-	$(PYTEST) $(FORM) tests/install
+	$(PASSIVE) $(PYTEST) $(FORM) tests/install
 
 # Other versions go in a folder ahead of the environment's. One build of the extension serves all.
 LOWEST := build/lowest
 USE_OF_DEPENDENCIES := tests/cli/test_doctor.py tests/cli/test_report.py tests/testing \
 	tests/report/test_rendering.py tests/test_first_use.py tests/test_metrics.py \
-	tests/report/test_untidy_logs.py \
+	tests/report/test_untidy_logs.py tests/report/test_cluster_logs.py \
 	tests/core/test_cache_model.py tests/core/test_hard_overlaps.py \
 	tests/ops/test_pointwise_refusals.py tests/accuracy/test_runs.py
 
@@ -167,16 +174,23 @@ $(VENV)/.installed-torch: constraints.txt | $(BIN)/pip
 		$(BIN)/python $(INSTALL) torch; }
 	@touch $@
 
+# llama.cpp is built for this processor, and without its examples.
+LLAMA_CPP := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF
+$(VENV)/.installed-bench: export CMAKE_ARGS = $(LLAMA_CPP)
+
 $(DEV) $(VENV)/.installed-bench: $(VENV)/.installed-%: $(VENV)/.installed-torch $(BUILD_INPUTS)
 	$(BIN)/python $(INSTALL) --editable '.[$*]'
 	@touch $@
 
-# An environment with its own build of the extension, which borrows every other package.
+# An environment with its own build of the extension, which borrows every other package. Building
+# it needs none of those, and so can overlap their installation.
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('platlib'))"
 
-$(SANITIZED)/.installed: $(DEV)
+$(SANITIZED)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/python -m venv --clear --without-pip $(SANITIZED)
+	SKBUILD_BUILD_DIR=$(SANITIZED)-native $(BIN)/python -m pip --python $(SANITIZED)/bin/python \
+		install --quiet $(PIP_FLAGS) --no-deps --editable . --config-settings install.strip=false \
+		--config-settings cmake.define.PRIMCACHE_SANITIZE=ON \
+		--config-settings cmake.define.PRIMCACHE_EMULATE=$(EMULATE)
 	$(BIN)/python $(SITE_PACKAGES) > "$$($(SANITIZED)/bin/python $(SITE_PACKAGES))/borrowed.pth"
-	$(SANITIZED)/bin/python $(INSTALL) --no-deps --editable . \
-		--config-settings cmake.define.PRIMCACHE_SANITIZE=ON --config-settings install.strip=false
 	@touch $@

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.outcomes import ISAS, on_route
 from support.processes import run_python
 from support.workload import mixed_calls
 
 import primcache
 from primcache import _native
+from primcache.core import native
 
 # Python and torch leak a little of their own, so the tests look at who allocated each leak.
 EVICT_AND_LOOK_FOR_LEAKS = """
@@ -58,13 +60,18 @@ def test_the_extension_is_instrumented():
     assert "libasan" in os.environ["LD_PRELOAD"]
 
 
+def test_the_widest_loops_run_on_any_processor():
+    assert native.features(None).is_emulated == (os.environ["EMULATE"] == "ON" and "avx2" in ISAS)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("rows", [1, 7, 131, 700])
-@pytest.mark.parametrize("route", ["onednn", "fastest"])
+@pytest.mark.parametrize("route", ["onednn", *ISAS[-2:]])
 def test_every_kind_of_plan_runs_clean(rows, threads, route):
     torch.set_num_threads(threads)
-    primcache.configure(route=route, capacity=4)
-    assert [call.name for call in mixed_calls(rows) if not call.is_right()] == []
+    primcache.configure(capacity=4)
+    with on_route(route):
+        assert [call.name for call in mixed_calls(rows) if not call.is_right()] == []
 
 
 def test_eviction_leaks_nothing():

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.comparison import assert_same, assert_same_bits
+from support.comparison import assert_same_bits
 from support.outcomes import ISAS, in_our_kernel, on_route, with_features
+from support.small_models import assert_same
 from torch import nn
 
 import primcache

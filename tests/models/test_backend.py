@@ -6,6 +6,7 @@ from support.routes import on_default_kernels
 from support.small_models import assert_same
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import activations
 
 import primcache
 
@@ -54,20 +55,38 @@ def compare(compile_model):
         (nn.SiLU(), "silu"),
         (nn.LeakyReLU(), "leaky_relu"),
         (torch.tanh, "tanh"),
-        (nn.LeakyReLU(0.2), None),
-        (nn.Hardtanh(-2, 2), None),
+        (nn.LeakyReLU(0.2), "leaky_relu(0.2)"),
+        (nn.Hardtanh(-2, 2), "hardtanh(-2.0, 2.0)"),
+        (lambda x: x.clamp(max=0.5), "hardtanh(-inf, 0.5)"),
+        (lambda x: x.clamp_(0, 6), "relu6"),
+        (lambda x: x * torch.sigmoid(x), "silu"),
+        (lambda x: x * F.relu6(x + 3) / 6, "hardswish"),
+        (lambda x: F.relu6(x + 3, True) / 6, "hardsigmoid"),
+        (activations.NewGELUActivation(), "gelu_tanh"),
+        (activations.FastGELUActivation(), "gelu_tanh"),
+        (activations.GELUActivation(True), "gelu"),
+        (torch.sin, None),
     ],
 )
-def test_fuses_residual_and_activation(activation, name):
+def test_fuses_residual_and_activation(compile_model, activation, name):
     model = Layers(lambda m, x: activation(x + F.dropout(m.linear(x), 0.5, False)))
     input = torch.randn(5, 6) * 3
     input[0, 0] = torch.nan
     with torch.no_grad(), on_default_kernels(1) as recording:
-        assert_same(torch.compile(model, backend="primcache")(input), model(input))
+        assert_same(compile_model(model)(input), model(input))
     (event,) = recording.events
     assert "residual" in event.operands
     assert "packed" in event.operands
     assert event.attributes == (f"activation={name}" if name else "")
+
+
+def test_a_changed_slope_is_honoured(compile_model):
+    model, input = nn.Sequential(nn.Linear(6, 6), nn.LeakyReLU()), torch.randn(5, 6)
+    compiled = compile_model(model)
+    for slope in (0.2, -1.5):
+        model[1].negative_slope = slope
+        with torch.no_grad(), on_default_kernels(1):
+            assert_same(compiled(input), model(input))
 
 
 def test_folds_batch_norm_and_keeps_chains_channels_last(compare):
@@ -115,10 +134,10 @@ def autocast_between(m, x):
     [
         (written_between, 1),
         (written_in_norm_input, 1),
-        (added_into_input, 1),
+        (added_into_input, 2),
         (written_through_view, 3),
         (autocast_between, 1),
-        (lambda m, x: (product := m.linear(x)).relu() + product, 1),
+        (lambda m, x: (product := m.linear(x)).relu() + product, 2),
         (lambda m, x: (product := m.linear(x)) + product, 1),
         (lambda m, x: x.mT + m.linear(x), 1),
         (lambda m, x: m.linear(x[:1]) + x, 1),
@@ -137,7 +156,7 @@ def test_what_must_not_be_fused_stays_right(compare, function, calls):
 @pytest.mark.parametrize(
     ("make", "make_input", "products"),
     [
-        (small_models.bert, lambda size: torch.randint(99, (2, size)), 2 * 4 + 1),
+        (small_models.bert, lambda size: torch.randint(99, (2, size)), 2 * 6 + 1),
         (small_models.gpt2, lambda size: torch.randint(99, (2, size)), 2 * 4 + 1),
         (small_models.resnet, lambda size: torch.randn(2, 3, size + 40, size + 51), 12),
     ],
@@ -180,14 +199,6 @@ def test_compiles_an_optimised_model(compile_model):
         expected = model(input)
         with on_default_kernels(3):
             assert_same(compile_model(primcache.optimize(model))(input), expected)
-
-
-def test_transformer_encoder(compile_model):
-    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0)
-    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
-    input = torch.randn(5, 2, 16)
-    with torch.no_grad(), on_default_kernels(2 * 4):
-        assert_same(compile_model(model)(input), model(input))
 
 
 def pinned_by_a_check(x, number):

@@ -119,7 +119,7 @@ def test_a_compiled_model_and_another_that_shares_its_graph(compile):
         "head": (True, ""),
         "unused": (False, "in no compiled graph"),
         "blocks.1.norm": (True, ""),
-        "blocks.1.k": (True, "3 joined in one product"),
+        "blocks.1.k": (True, ""),
         "blocks.1.up": (True, "fused with relu"),
         "blocks.1.act": (True, "fused into a neighbour"),
         "blocks.1.drop": (False, "dropped: it changes nothing"),
@@ -215,10 +215,10 @@ def encoder():
 @pytest.mark.parametrize(
     ("make", "exclude", "advice"),
     [
-        (lambda: nn.Sequential(nn.LSTM(2, 2), nn.LSTM(2, 2)), [], "torch.compile"),
+        (lambda: nn.Sequential(nn.LSTM(2, 2), nn.LSTM(2, 2)), [], "compile=True"),
         (lambda: nn.Sequential(nn.Linear(2, 2), nn.ReLU()), ["0"], "exclude="),
         (lambda: nn.Linear(2, 2).double(), [], "in float32"),
-        (encoder, [], "set_fastpath_enabled"),
+        (encoder, ["self_attn"], "set_fastpath_enabled"),
     ],
 )
 def test_optimize_warns_once_if_it_takes_nothing(make, exclude, advice):
@@ -232,7 +232,7 @@ def test_optimize_is_silent_once_its_advice_is_followed():
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            assert rows_of(primcache.optimize(encoder()))["linear1"].taken
+            assert rows_of(primcache.optimize(encoder(), exclude="self_attn"))["linear1"].taken
     finally:
         torch.backends.mha.set_fastpath_enabled(True)
 
@@ -244,7 +244,7 @@ def test_a_compiled_call_has_the_site_of_the_models_line(is_autocast):
         model(TOKENS)
     sites = [event.site for event in recording.events if event.op in ("layer_norm", "linear")]
     assert all(event.site.startswith(__file__) for event in recording.events)
-    assert [sites[0], *sites[2:]] == [
+    assert [sites[0], *sites[4:]] == [
         site_of(Block, "norm"),
         site_of(Block, "up"),
         site_of(Model, "head"),

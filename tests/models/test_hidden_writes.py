@@ -405,25 +405,6 @@ def test_each_tensor_of_a_folded_batch_norm(compile_model):
             assert_followed()
 
 
-def test_each_tensor_of_joined_projections(compile_model):
-    class Projections(nn.ModuleList):
-        def forward(self, input):
-            heads = (layer(input).view(1, 5, 4, 80).transpose(1, 2) for layer in self)
-            query, key, value = heads
-            return nn.functional.scaled_dot_product_attention(query, key, value)
-
-    model = Projections(nn.Linear(32, 320) for _ in range(3))
-    assert_followed = follower(compile_model, model, torch.randn(1, 5, 32))
-    for name, parameter in model.named_parameters():
-        # Softmax cancels a key's bias, unless that is not finite.
-        if name != "1.bias":
-            parameter.data[-80:] += 0.1
-            assert_followed()
-    model[1].bias.data[-80:] = torch.nan
-    input = torch.randn(1, 5, 32)
-    assert_same(compile_model(model)(input), model(input))
-
-
 def test_a_weight_stored_inputs_by_outputs(accelerate):
     from transformers.pytorch_utils import Conv1D
 

@@ -50,6 +50,11 @@ def bare(cls):
     """Their constructors all differ, and `optimize` goes by the class."""
     module = object.__new__(cls)
     nn.Module.__init__(module)
+    if issubclass(cls, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+        is_layer = issubclass(cls, nn.TransformerEncoderLayer)
+        vars(module).update(
+            vars((nn.TransformerEncoderLayer if is_layer else nn.MultiheadAttention)(4, 2))
+        )
     return module
 
 

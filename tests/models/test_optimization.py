@@ -149,7 +149,7 @@ def test_explain_says_what_was_left_and_why():
         "own": (Doubled(4, 4), "its own forward"),
         "patched": (patched, "its own forward"),
         "lazy": (nn.LazyLinear(4), "lazy"),
-        "normed": (parametrizations.weight_norm(nn.Linear(4, 4)), "parametrization"),
+        "normed": (parametrizations.spectral_norm(nn.Linear(4, 4)), "parametrization"),
         "head": (nn.Linear(4, 4), "excluded"),
         "wide": (nn.Linear(4, 4).double(), "float64"),
         "table": (nn.Embedding(4, 4), "nothing faster"),
@@ -193,26 +193,6 @@ def test_bad_arguments_change_nothing():
     assert type(model[3]) is nn.Linear
     with pytest.raises(TypeError, match=r"expected a torch\.nn\.Module, got dict"):
         primcache.optimize({})
-
-
-def test_transformer_encoder_on_and_off_the_fused_path():
-    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
-    model = nn.TransformerEncoder(layer, 2).eval()
-    eager, input = copy.deepcopy(model), torch.randn(2, 5, 16)
-    padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
-    primcache.optimize(model)
-    assert sum("fused fast path" in it.reason for it in primcache.explain(model).layers) == 8
-    with torch.no_grad():
-        with in_onednn(0):
-            assert_same(model(input), eager(input))
-        with in_onednn(8):
-            assert_same(model.train()(input), eager(input))
-        assert "fused fast path" not in primcache.explain(model)
-        # A hook makes torch hand nested tensors to the layers.
-        for each in (model.eval(), eager):
-            each.layers[1].linear1.register_forward_hook(lambda *_: None)
-        actual, expected = (each(input, src_key_padding_mask=padding) for each in (model, eager))
-    assert_same(actual, expected)
 
 
 def test_tracers_see_torchs_own_operators():

@@ -108,7 +108,7 @@ def test_follows_new_batch_norm_statistics(accelerate):
     assert_follows(accelerate, small_models.Residual(), torch.randn(2, 8, 6, 6), update_statistics)
 
 
-def test_follows_one_of_the_joined_projections(compile_model):
+def test_follows_the_bias_of_a_projection(compile_model):
     class Hidden(nn.Module):
         def __init__(self):
             super().__init__()

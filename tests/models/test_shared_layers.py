@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support.routes import on_default_kernels
 from support.small_models import assert_same, randomised
 from torch import nn
@@ -38,9 +37,3 @@ def test_a_convolution_with_another_norm_in_each_graph_is_packed_once_for_each()
     conv, first, second = nn.Conv2d(4, 8, 3), batch_norm(8), batch_norm(8)
     each = [lambda x: first(conv(x)), lambda x: second(conv(x))]
     assert_packs_only_at_first(each, torch.randn(2, 4, 6, 6))
-
-
-def test_a_projection_with_two_sets_of_partners_is_packed_once_for_each():
-    gate, first, second = (nn.Linear(16, 32) for _ in range(3))
-    both = [lambda x: F.silu(gate(x)) * first(x) - F.silu(gate(x)) * second(x)]
-    assert_packs_only_at_first(both, torch.randn(5, 16))

@@ -9,17 +9,18 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
+from primcache.models import patterns
 from primcache.models.explaining.ledger import Ledger
 from primcache.models.explaining.origins import mark_sites
-from primcache.models.graph import formulas, fuse, gather, nodes, padded_rows, simplify
-from primcache.models.layers import LAYERS
+from primcache.models.graph import exclusion, fuse, gather, nodes, padded_rows, simplify
+from primcache.models.layers import LAYERS, transformer
 from primcache.pytorch.compat import is_erased
 from primcache.pytorch.packing import Precision, check_precision
 
 
 def _lower_layers(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if nodes.form(node) is not None:
+        if nodes.form(node) is not None and not nodes.is_excluded(node):
             for layer in LAYERS.values():
                 if layer.lower and not is_erased(node):
                     layer.lower(node)
@@ -33,14 +34,18 @@ def _set_precision(graph: Graph, precision: Precision | None) -> None:
 
 
 _PASSES = (
+    exclusion.mark_excluded,
     simplify.announce_dual_levels,
+    transformer.spell_out,
     simplify.drop_idle_dropout,
     simplify.drop_idle_casts,
     padded_rows.take_marks,
     simplify.share_sizes,
-    simplify.recognise_gelu,
+    simplify.make_writes_pure,
+    simplify.fix_slopes_and_bounds,
+    patterns.recognise_activations,
     _lower_layers,
-    formulas.recognise_formulas,
+    patterns.recognise_formulas,
     simplify.share_unsqueezes,
     fuse.fuse_epilogues,
     simplify.drop_float_inputs,

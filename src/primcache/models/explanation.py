@@ -16,7 +16,9 @@ from primcache.models import hugging_face, modules, registry, watching
 from primcache.models.explaining import text
 from primcache.models.explaining.compiled import Compilation
 from primcache.models.frozen import contents_of
+from primcache.models.layers.folding import stored_weight
 from primcache.models.layers.opaque import autocast_dtype
+from primcache.models.layers.transformer import leaves_its_parts
 from primcache.models.modules import Optimized, walk
 from primcache.pytorch import compat
 from primcache.pytorch.packing import PackedWeight
@@ -109,16 +111,14 @@ def _report(
     kind, fate = type(module).__name__, compilation.fates.get(module)
     why_left = _why_left_now(module, parent, compilation)
     notes = [why_left or (fate.note if fate else "")]
-    weight = getattr(module, "weight", None) if modules.storage_of(module) else None
+    has_weight = modules.storage_of(module) and hasattr(module, "weight")
+    weight = stored_weight(module)[0] if has_weight else None
     if not isinstance(weight, torch.Tensor):
         # The backend packs the weight of any class that calls a product on it.
         nbytes = registry.packed_bytes(module.parameters(False)) if fate and fate.dtype else 0
         return LayerReport(name, kind, not why_left, notes[0], None, nbytes)
     packed = registry.packed_forms([weight])
-    if (first := compilation.joined_to.get(module)) is not None:
-        packed |= {it for it in registry.packed_forms([first]) if it.shape != first.shape}
-    # Of a joined product, each layer has its share.
-    nbytes = sum(it.nbytes * weight.numel() // (it.shape.numel() or 1) for it in packed)
+    nbytes = sum(it.nbytes for it in packed)
     asked = getattr(module, "_primcache_precision", None)
     precision = next((each.precision for each in packed if each.precision), asked)
     if precision == "int8" and weight.dim() > 2:
@@ -206,8 +206,11 @@ def _why_left(module: nn.Module, parent: nn.Module | None) -> str | None:
             return reason
     elif not isinstance(module, Optimized):
         return _NOT_OPTIMISED
-    if isinstance(parent, nn.TransformerEncoderLayer) and _takes_fast_path(parent):
-        return _FAST_PATH
+    if isinstance(module, nn.MultiheadAttention) and leaves_its_parts(module):
+        return "its out_proj is excluded"
+    for layer in (module, parent):
+        if isinstance(layer, nn.TransformerEncoderLayer) and _takes_fast_path(layer):
+            return _FAST_PATH
     for weight in module.parameters(recurse=False):
         if not weight.is_cpu:
             return f"its weight is on {weight.device}"
@@ -217,10 +220,11 @@ def _why_left(module: nn.Module, parent: nn.Module | None) -> str | None:
 
 
 def _takes_fast_path(layer: nn.TransformerEncoderLayer) -> bool:
-    """The conditions of ``TransformerEncoderLayer.forward`` that don't depend on the input."""
+    """Whether torch's own fast path runs, by the conditions that don't depend on the input."""
     attention = layer.self_attn
     return bool(
-        torch.backends.mha.get_fastpath_enabled()
+        leaves_its_parts(layer)
+        and torch.backends.mha.get_fastpath_enabled()
         and not layer.training
         and attention.batch_first
         and attention.in_proj_bias is not None

@@ -12,19 +12,31 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from primcache.models import hugging_face, padding
 from primcache.models.capture import blocks, traces
 from primcache.models.frozen import FrozenWeight, contents_of, refuse_gradient
-from primcache.models.layers import CHECKS, FORWARDS, RECOGNISERS, STORAGES
+from primcache.models.layers import (
+    CHECKS,
+    FORWARDS,
+    RECOGNISERS,
+    STORAGES,
+    TAKE_ANY_CALL,
+    TRACED,
+    weight_norm,
+)
 from primcache.models.layers.layer import defined_as
 from primcache.models.read_only import StateValue
 from primcache.models.registry import Derivation
-from primcache.pytorch.compat import count_dispatch_modes, hiding_parameters, is_jit_tracing
+from primcache.pytorch.compat import (
+    count_dispatch_modes,
+    hiding_parameters,
+    is_jit_tracing,
+)
 from primcache.pytorch.fallback import needs_gradient
 from primcache.pytorch.packing import Precision
 
@@ -114,7 +126,7 @@ def take(module: nn.Module, precision: Precision | None, is_frozen: bool = False
     """Gives a module, taken before or not, the class for these options."""
     precision = precision if is_frozen or storage_of(module) else None
     options = _options_of(module)._replace(precision=precision, is_frozen=is_frozen)
-    module.__class__ = _optimized_class(_original_of(module), options)
+    _change_class(module, _optimized_class(_original_of(module), options))
 
 
 def _options_of(module: object) -> _Options:
@@ -161,14 +173,17 @@ def release(module: nn.Module) -> None:
 
 
 def _change_class(module: nn.Module, cls: Any) -> None:
-    if isinstance(module, Optimized) and Optimized not in type(module).__bases__:
-        type(module).__bases__ = (cls,)  # a parametrization has since put a class of its own on top
-    else:
-        module.__class__ = cls
+    if parametrize.is_parametrized(module):
+        # That has a class on top, which copies share, and goes back to the one below when removed.
+        cls = type(type(module).__name__, (cls,), dict(vars(type(module))))
+    module.__class__ = cls
+    weight_norm.adapt_hook(module, bool(issubclass(cls, Optimized) and storage_of(module)))
 
 
 def _original_of(module: nn.Module) -> Any:
-    return module._primcache_original if isinstance(module, Optimized) else type(module)
+    if isinstance(module, Optimized):
+        return module._primcache_original
+    return parametrize.type_before_parametrizations(module)
 
 
 @functools.cache
@@ -200,20 +215,27 @@ def _optimized_class(original: Any, options: _Options) -> Any:
 
 def _forward(original: Any, base: str, precision: Precision | None, is_frozen: bool) -> Any:
     through_primcache, is_intact, known_forward = FORWARDS[base], CHECKS[base], original.forward
-    input_name = known_forward.__code__.co_varnames[1]
+    input_name, takes_any_call = known_forward.__code__.co_varnames[1], base in TAKE_ANY_CALL
+    traced = TRACED.get(base) if precision or is_frozen or takes_any_call else None
 
     # The original's signature, since some callers pass the input by its name.
     @functools.wraps(known_forward)
     def forward(self: nn.Module, *positional: Any, **named: Any) -> Any:
+        # Dynamo guards on every name that this branch reads, for each module.
         if is_dynamo_compiling():
-            is_kept = (precision or is_frozen) and not torch.compiler.is_exporting()
-            given = (*positional, *named.values())
-            if is_kept and len(given) == 1 and not _needs_plain_weight(self, *given):
-                return through_primcache(self, *given)
+            if traced is None or is_exporting() or original.forward is not known_forward:
+                return original.forward(self, *positional, **named)
+            if takes_any_call:
+                return traced(self, *positional, **named)
+            given = (*positional, *named.values()) if named else positional
+            if len(given) == 1 and _is_inference(self, given[0]):
+                return traced(self, given[0])
             return original.forward(self, *positional, **named)
         # Any other tracer gets torch's own operators.
         if is_jit_tracing() or count_dispatch_modes():
             return original.forward(self, *positional, **named)
+        if takes_any_call and original.forward is known_forward:
+            return through_primcache(self, *positional, **named)
         given = (*positional, *named.values()) if named else positional
         if (
             len(given) == 1
@@ -229,11 +251,17 @@ def _forward(original: Any, base: str, precision: Precision | None, is_frozen: b
     return forward
 
 
-def _needs_plain_weight(module: Any, input: object) -> bool:
-    is_differentiated = needs_gradient((input, module.weight, module.bias))
+def _is_inference(module: Any, input: object) -> bool:
+    """Whether a call takes a plain tensor, and needs no gradient."""
+    is_differentiated = is_grad_enabled() and needs_gradient((input, module.weight, module.bias))
     if is_differentiated and type(module.weight) is FrozenWeight:
         refuse_gradient()
-    return is_differentiated or type(input) not in (Tensor, nn.Parameter)
+    return not is_differentiated and type(input) in (Tensor, nn.Parameter)
+
+
+def can_take_class(cls: type) -> bool:
+    """Whether nothing about a class keeps `optimize` from taking its modules."""
+    return _has_known_forward(cls) and cls.__module__ != parametrize.__name__
 
 
 def is_known(module: nn.Module) -> bool:
@@ -266,9 +294,11 @@ def obstacle(module: nn.Module, parent: nn.Module | None) -> str | None:
         return "a function that its forward calls has been replaced"
     if isinstance(module, LazyModuleMixin):
         return "it is lazy and has not run yet"
-    if parametrize.is_parametrized(module):
+    if parametrize.is_parametrized(module) and not (
+        storage_of(module) and weight_norm.parts_of(module)
+    ):
         return "its weight is computed by a parametrization"
-    if isinstance(parent, nn.MultiheadAttention):
+    if isinstance(parent, nn.MultiheadAttention) and obstacle(parent, None):
         return "MultiheadAttention reads its weight and never calls it"
     return None
 

@@ -298,11 +298,12 @@ def has_global_hooks() -> bool:
 
 def has_only_weight_norm(module: nn.Module) -> bool:
     """Whether its forward hooks do nothing but compute its weight."""
-    kinds = [*map(type, module._forward_pre_hooks.values())]
-    return kinds == [WeightNorm] and not module._forward_hooks
+    kinds = [isinstance(hook, WeightNorm) for hook in module._forward_pre_hooks.values()]
+    return kinds == [True] and not module._forward_hooks
 
 
 weight_norm = torch._weight_norm
+WeightNormParametrization = nn.utils.parametrizations._WeightNorm
 FUSED_ATTENTION, FUSED_ENCODER_LAYER = (
     "_native_multi_head_attention",
     "_transformer_encoder_layer_fwd",
@@ -310,17 +311,8 @@ FUSED_ATTENTION, FUSED_ENCODER_LAYER = (
 """The names in ``torch`` of what the fast paths of its transformer modules call."""
 
 
-def weight_norm_of(module: Any) -> tuple[Tensor, Tensor, int] | None:
-    """The arguments of `weight_norm`, if that alone computes a module's ``weight`` for a call."""
-    if "weight" in vars(type(module)):
-        steps = module._modules.get("parametrizations", {"weight": ()})["weight"]
-        if [*map(type, steps)] == [nn.utils.parametrizations._WeightNorm]:
-            return steps.original1, steps.original0, steps[0].dim
-    elif "weight" in vars(module):
-        hook = next(reversed(module._forward_pre_hooks.values()), None)
-        if type(hook) is WeightNorm and hook.name == "weight":
-            return module.weight_v, module.weight_g, hook.dim
-    return None
+def last_pre_hook(module: nn.Module) -> Any:
+    return next(reversed(module._forward_pre_hooks.values()), None)
 
 
 def has_one_width(attention: nn.MultiheadAttention) -> bool:

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from types import CodeType
 
-from torch import Tensor, nn
+from torch import nn
 
 from primcache.core import settings
 from primcache.models.capture import traces
 from primcache.models.explaining import ledger as graphs
 from primcache.models.explaining.ledger import Fate, Ledger, Use
-from primcache.models.layers import decoder
+from primcache.models.layers import LAYERS
 from primcache.observe.calls import is_library
 from primcache.pytorch import compat
 
@@ -30,11 +30,9 @@ class Compilation:
     def __init__(self, named: Mapping[str, nn.Module]) -> None:
         self._modules = {tuple(filter(None, name.split("."))): it for name, it in named.items()}
         self._owners: dict[graphs.Identity, list[Path]] = {}
-        self._weights: dict[graphs.Identity, Tensor] = {}
         for path, module in self._modules.items():
             for weight in filter(graphs.is_weight, module.parameters(recurse=False)):
                 self._owners.setdefault(graphs.identity(weight), []).append(path)
-                self._weights[graphs.identity(weight)] = weight
         self._forwards = set(filter(None, map(_forward_code, {*map(type, named.values())})))
 
         self.uncaptured: dict[str, str] = {}
@@ -52,7 +50,6 @@ class Compilation:
         }
         """The modules inside a ``torch.compile``, whatever its backend."""
         self.fates: dict[nn.Module, Fate] = {}
-        self.joined_to: dict[nn.Module, Tensor] = {}
         uses = self._own_uses()
         self.graphs = _latest(uses)
         for ledger, use in uses:
@@ -66,8 +63,9 @@ class Compilation:
         """How often each is called in primcache, and in torch."""
         ours = sum((graph.in_primcache for graph in self.graphs), Counter[str]())
         torchs = sum((graph.in_torch for graph in self.graphs), Counter[str]())
-        for layer in decoder.LAYERS if settings.current().keeps_to_onednn else ():
-            torchs[layer.function.__name__] += ours.pop(layer.function.__name__, 0)
+        for layer in LAYERS.values() if settings.current().keeps_to_onednn else ():
+            if layer.is_own:
+                torchs[layer.function.__name__] += ours.pop(layer.function.__name__, 0)
         return ours, +torchs
 
     def breaks(self) -> dict[str, str]:
@@ -115,9 +113,6 @@ class Compilation:
                 alike = [fate for kind, fate in readers if kind == type(module).__name__]
                 fate = max(alike or [fate for _, fate in readers], key=lambda it: it.taken)
                 self.fates[module] = fate
-                self.joined_to.pop(module, None)
-                if fate.joined_to is not None and use.weights[fate.joined_to] in self._weights:
-                    self.joined_to[module] = self._weights[use.weights[fate.joined_to]]
 
     def _read_paths(self, ledger: Ledger, use: Use) -> None:
         """A module without weights is found from its nearest relative that has one."""

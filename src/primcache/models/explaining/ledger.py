@@ -21,8 +21,7 @@ from primcache.core.dtypes import FLOATS
 from primcache.models.explaining.origins import Origin, note_origins, origin_of
 from primcache.models.frozen import FrozenWeight
 from primcache.models.graph import nodes
-from primcache.models.layers import LAYERS, decoder
-from primcache.models.layers.linear import joined_linear
+from primcache.models.layers import LAYERS
 from primcache.observe import setbacks
 from primcache.pytorch import compat
 from primcache.pytorch.tensors import dtype_of
@@ -43,8 +42,6 @@ class Fate(NamedTuple):
     note: str = ""
     dtype: torch.dtype | None = None
     """Of its product."""
-    joined_to: int | None = None
-    """Which of the graph's weights is the first of the product that it is a part of."""
     formula: str = ""
     """Its operator, if only a kernel of primcache's own computes that."""
 
@@ -111,7 +108,7 @@ class Ledger:
         for node in self._others:
             self._set(node, _WITH_TORCH)
         for node in (*self._others, *layers):
-            fate = _fate(node, numbers) if node.target in LAYERS else _WITH_TORCH
+            fate = _fate(node) if node.target in LAYERS else _WITH_TORCH
             self._set(node, fate)
             for number, source in ((numbers.get(it), it) for it in node.all_input_nodes):
                 is_folded = fate.taken and source in node.kwargs.get("norm", ())
@@ -187,20 +184,19 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def _fate(node: Node, numbers: dict[Node, int]) -> Fate:
+def _fate(node: Node) -> Fate:
     result = nodes.example(node)
     if dtype_of(result.dtype) not in FLOATS:
         return Fate(False, f"no kernel computes in {result.dtype}")
-    if LAYERS[node.target] in decoder.LAYERS:
+    if LAYERS[node.target].is_own:
         return Fate(True, formula=_name(node))
     dtype = result.dtype if LAYERS[node.target].source else None
     if result.requires_grad:
         return Fate(True, "unfused and unpacked: the call needed gradients" if dtype else "", dtype)
-    if node.target is joined_linear:
-        weights: Any = node.args[1]
-        return Fate(True, f"{len(weights)} joined in one product", dtype, numbers.get(weights[0]))
     parts = (
+        "weight norm" if node.kwargs.get("weight_norm") else None,
         "batch norm" if node.kwargs.get("norm") else None,
+        "scale" if node.kwargs.get("scale") else None,
         "residual" if node.kwargs.get("residual") else None,
         node.kwargs.get("activation"),
     )

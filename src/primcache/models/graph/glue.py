@@ -22,7 +22,7 @@ from primcache.ops.decoder import CAT, INDEX_COPY, SCALE
 
 def call_of(node: Node) -> Callable[..., Call] | None:
     """What gives the node's call in a program, from the node's own arguments."""
-    if not _is_plain(node, node) or example(node).requires_grad:
+    if not (_is_plain(node, node) and nodes.is_inferred(node)):
         return None
     if calls(node, "cat"):
         return _cat if _joins_tensors(node) else None

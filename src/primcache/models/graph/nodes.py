@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from primcache.core.dtypes import FLOATS
 from primcache.core.layout import Meta
+from primcache.models.frozen import FrozenWeight
 from primcache.pytorch import compat
 from primcache.pytorch.tensors import dtype_of
 
@@ -21,14 +23,24 @@ _NAMESPACES = (torch, F, compat.native_functions, operator)
 
 SPLITS = ("split", "split_with_sizes", "chunk", "unbind")
 
+_WITH_INPLACE = {
+    **dict.fromkeys(("relu", "relu6", "silu", "mish", "hardswish", "hardsigmoid"), 1),
+    **{"leaky_relu": 2, "elu": 2, "hardtanh": 3},
+}
+"""The position of ``inplace`` among the arguments of each function that has it."""
+
 # Operators that write to nothing and switch no mode, unless they get inplace=True or out=.
 _PURE = (
-    *("add", "sub", "mul", "truediv", "floordiv", "pow", "_sym_sqrt", "getitem", "cat"),
+    *("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "_sym_sqrt", "getitem"),
     *("item", "size", "Size", "view", "reshape", "transpose", "permute", "contiguous", "flatten"),
     *("split", "split_with_sizes", "chunk", "unsqueeze", "expand", "numel", "tensor", "arange"),
-    *("neg", "square", "mean", "rsqrt", "to", "float", "type_as", "zeros", "sym_sum"),
-    *("relu", "gelu", "silu", "sigmoid", "tanh", "softmax", "matmul", "layer_norm"),
+    *("neg", "square", "mean", "rsqrt", "sqrt", "erf", "to", "float", "type_as", "zeros", "cat"),
+    *("sym_sum", "sym_max", "sym_min", "squeeze", "unbind", "clone", "pad", "_weight_norm"),
+    *("gelu", "sigmoid", "tanh", "softplus", "clamp", "clip", "clamp_min", "clamp_max"),
+    *("softmax", "matmul", "layer_norm", "group_norm", "zeros_like", "masked_fill", "all", "ne"),
     *("linear", "conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "interpolate"),
+    *("adaptive_avg_pool2d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *_WITH_INPLACE,
 )
 
 
@@ -105,6 +117,23 @@ def is_strided(node: object) -> bool:
     return is_cpu and value.layout == torch.strided and not value.is_nested
 
 
+def is_frozen(node: object) -> bool:
+    return type(example(node)) is FrozenWeight
+
+
+def is_excluded(node: Node) -> bool:
+    """Whether it belongs to a module that `optimize` was told to leave alone."""
+    return "is_excluded" in node.meta
+
+
+def is_inferred(node: Node) -> bool:
+    """Whether a node gives a tensor that kernels could compute, and that needs no gradient."""
+    result = form(node)
+    if result is None or result.dtype not in FLOATS or is_excluded(node):
+        return False
+    return not example(node).requires_grad
+
+
 def looks_like(node: Node, other: Node) -> bool:
     first, second = form(node), form(other)
     return first is not None and second is not None and first.matches(second)
@@ -136,8 +165,19 @@ def only_user(node: Node) -> Node | None:
 
 def writes(node: Node) -> bool:
     """Whether an operator that is otherwise pure has been asked to write in place."""
-    positional = calls(node, "relu", "relu6", "silu", "hardswish") and node.args[1:] == (True,)
-    return positional or bool(node.kwargs.get("inplace")) or "out" in node.kwargs
+    return bool(node.kwargs.get("inplace")) or "out" in node.kwargs or has_inplace_flag(node)
+
+
+def inplace_position(node: Node) -> int | None:
+    if not calls(node, *_WITH_INPLACE):
+        return None
+    return next(at for name, at in _WITH_INPLACE.items() if calls(node, name))
+
+
+def has_inplace_flag(node: Node) -> bool:
+    """Whether a node is an activation that was called with ``inplace=True``."""
+    at = inplace_position(node)
+    return at is not None and any((*node.args[at:], node.kwargs.get("inplace")))
 
 
 def is_pure(node: Node) -> bool:

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
-from primcache.ops import activations
+from primcache.models.layers.activations import activation_of
 
-_X = object()
-# 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))), as GPT-2 and its heirs spell it.
-_INNER = ("add", _X, ("mul", 0.044715, ("pow", _X, 3)))
-_GELU_TANH = (
-    "mul",
-    ("mul", 0.5, _X),
-    ("add", 1, ("tanh", ("mul", math.sqrt(2 / math.pi), _INNER))),
-)
+_PURE_FORMS = {
+    **{f"i{name}": getattr(operator, name) for name in ("add", "sub", "mul", "truediv")},
+    **{f"{name}_": getattr(torch, name) for name in ("add", "sub", "mul", "div", "relu", "tanh")},
+    **{f"{name}_": getattr(torch, name) for name in ("sigmoid", "clamp", "clamp_min", "clamp_max")},
+    **{f"{name}_": getattr(F, name) for name in ("leaky_relu", "elu", "hardtanh")},
+}
 
 
 def announce_dual_levels(graph: Graph) -> None:
@@ -49,6 +49,69 @@ def drop_idle_casts(graph: Graph) -> None:
         if nodes.is_cast(node) and nodes.example(node).dtype == nodes.example(node.args[0]).dtype:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def make_writes_pure(graph: Graph) -> None:
+    """An operator that overwrites a tensor which nothing else sees may as well give a new one."""
+    for node in list(graph.nodes):
+        is_named = nodes.calls(node, *_PURE_FORMS)
+        if not (is_named or nodes.has_inplace_flag(node)) or not node.args:
+            continue
+        written: Any = node.args[0]
+        if not (nodes.is_inferred(node) and _is_private(written, node)):
+            continue
+        if not (_decides_the_result(written, node) and nodes.have_same_modes(written, node)):
+            continue
+        if is_named:
+            function = next(it for name, it in _PURE_FORMS.items() if calls(node, name))
+            node.op, node.target = "call_function", function
+        node.args = node.args[: nodes.inplace_position(node)]
+        node.kwargs = {name: it for name, it in node.kwargs.items() if name != "inplace"}
+        written.replace_all_uses_with(node, node.__lt__)
+        # Later views have the memory of the example, so it is the earlier node that gets a new one.
+        old = nodes.example(written)
+        written.meta["example_value"] = old.new_empty_strided(old.shape, old.stride())
+
+
+def _is_private(tensor: Node, writer: Node) -> bool:
+    """Whether it is new, and no view of it has been taken by the time that it is written."""
+    if tensor.op in ("placeholder", "get_attr") or calls(tensor, "getitem"):
+        return False
+    earlier = [user for user in tensor.users if user < writer]
+    if not all(nodes.is_pure(it) and not calls(it, *nodes.SPLITS) for it in (tensor, *earlier)):
+        return False
+    others = filter(nodes.is_tensor, (*tensor.all_input_nodes, *earlier))
+    return all(nodes.form(it) and not nodes.shares_memory(it, tensor) for it in others)
+
+
+def _decides_the_result(written: Node, node: Node) -> bool:
+    """Whether the pure form has the dtype and the strides of the tensor that was written."""
+    own = nodes.form(written)
+    forms = map(nodes.form, filter(nodes.is_tensor, node.all_input_nodes))
+    if not (own and own.is_dense_in(own.order)) or nodes.has_uncertain_layout(node):
+        return False
+    return all(form and form.dtype == own.dtype for form in forms)
+
+
+def fix_slopes_and_bounds(graph: Graph) -> None:
+    """Guards on the floats that activations read from attributes, even with ``dynamic=True``.
+
+    A kernel fuses only a constant. The traced function's own arguments are left, as they may vary.
+    """
+    # This brings in sympy, which `optimize` has no use for.
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    def fixed(number: Any) -> Any:
+        if not (calls(number, "item") and isinstance(nodes.example(number), torch.SymFloat)):
+            return number
+        source, hint = number.args[0], nodes.hint(nodes.example(number))
+        is_attribute = source.op == "placeholder" and not source.target.endswith("_")
+        is_finite = hint is not None and math.isfinite(hint)
+        return guard_scalar(nodes.example(number)) if is_attribute and is_finite else number
+
+    for node in graph.nodes:
+        if activation_of(node) and nodes.is_inferred(node):
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), fixed)
 
 
 def share_sizes(graph: Graph) -> None:
@@ -102,43 +165,3 @@ def drop_float_inputs(graph: Graph) -> None:
             nodes.erase_unused(node, source)
         elif calls(node, "truediv", "_sym_sqrt") and not nodes.is_tensor(node):
             nodes.erase_unused(node)
-
-
-def recognise_gelu(graph: Graph) -> None:
-    for node in list(graph.nodes):
-        inputs: list[Node] = []
-        parts: list[Node] = []
-        if not _matches(node, _GELU_TANH, inputs, parts) or len(set(inputs)) != 1:
-            continue
-        if any(len(part.users) != 1 for part in parts[1:]):
-            continue
-        if nodes.looks_like(inputs[0], node) and nodes.can_move_to(min(parts), node):
-            nodes.replace(node, activations.gelu, inputs[0], "tanh")
-            nodes.erase_unused(*parts[1:])
-
-
-def _matches(value: Any, pattern: Any, inputs: list[Node], parts: list[Node]) -> bool:
-    if pattern is _X:
-        inputs.append(value)
-        return isinstance(value, Node)
-    if not isinstance(pattern, tuple):
-        return _is_constant(value, pattern)
-    name, *arguments = pattern
-    if not calls(value, name) or value.kwargs or len(value.args) != len(arguments):
-        return False
-    parts.append(value)
-    pairs = zip(value.args, arguments, strict=True)
-    return all(_matches(given, wanted, inputs, parts) for given, wanted in pairs)
-
-
-def _is_constant(value: Any, wanted: float) -> bool:
-    if not isinstance(value, Node):
-        return isinstance(value, int | float) and math.isclose(value, wanted, rel_tol=1e-9)
-    # The one float input that can't change between calls is math.pi.
-    if not calls(value, "_sym_sqrt") or wanted != math.sqrt(2 / math.pi):
-        return False
-    quotient: Any = value.args[0]
-    if not calls(quotient, "truediv") or quotient.args[0] != 2:
-        return False
-    divisor = quotient.args[1]
-    return calls(divisor, "item") and divisor.args[0].name.endswith("_math_pi")

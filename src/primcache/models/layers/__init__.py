@@ -2,16 +2,28 @@
 
 from primcache.models.layers import (
     activations,
+    arithmetic,
     attention,
     convolution,
     decoder,
     linear,
     norm,
     pooling,
+    transformer,
 )
 from primcache.models.layers.layer import Layer
 
-_KINDS = linear, convolution, norm, attention, pooling, activations, decoder
+_KINDS = (
+    linear,
+    convolution,
+    norm,
+    attention,
+    pooling,
+    activations,
+    arithmetic,
+    decoder,
+    transformer,
+)
 
 LAYERS: dict[object, Layer] = {layer.function: layer for kind in _KINDS for layer in kind.LAYERS}
 """By the function that stands for each in a graph."""
@@ -24,6 +36,13 @@ CHECKS = {name: layer.is_intact for layer in LAYERS.values() for name in layer.m
 
 STORAGES = {name: storage for layer in LAYERS.values() for name, storage in layer.storage.items()}
 """For those whose ``weight`` is packed, how that is stored."""
+
+TRACED = {name: traced for layer in LAYERS.values() for name, traced in layer.traced.items()}
+"""For the classes that need it, what Dynamo traces in the place of ``forward``."""
+
+TAKE_ANY_CALL = {
+    name for layer in LAYERS.values() if layer.takes_any_call for name in layer.modules
+}
 
 RECOGNISERS = {
     name: layer.recognises

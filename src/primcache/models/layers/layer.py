@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 from torch import Tensor, is_grad_enabled
 from torch.fx import Node
 
-from primcache.core.operator import Call
+from primcache.core import settings
+from primcache.core.operator import Call, Operator
 from primcache.models.frozen import contents_of, refuse_gradient
 from primcache.models.registry import Derivation, Source
 from primcache.observe import setbacks
 from primcache.observe.calls import call_site
 from primcache.pytorch.compat import is_in_forward_ad, is_transforming
+from primcache.pytorch.dispatch import call
 from primcache.pytorch.fallback import needs_gradient
 
 Derived = tuple[Any, Any]
 """A layer's packed weight, and any bias that was derived with it."""
-Forward = Callable[[Any, Tensor], Tensor]
+Forward = Callable[..., Any]
 
 
 class Layer(NamedTuple):
@@ -37,8 +39,28 @@ class Layer(NamedTuple):
     """Whether the attributes that a module's own ``forward`` calls are still the usual ones."""
     storage: Mapping[str, Derivation] = {}
     """For those of its classes whose ``weight`` is packed, how that is stored."""
+    traced: Mapping[str, Forward] = {}
+    """For the same classes, what Dynamo traces of a module that is frozen or has a precision."""
     recognises: Callable[[type], bool] | None = None
     """Whether a class of any name is this layer. `modules` then has one entry, for all such."""
+    takes_any_call: bool = False
+    """Whether what stands for ``forward`` gets every call, and not just those with one tensor."""
+    is_own: bool = False
+    """Whether oneDNN has no kernel for it, so that it stays with torch on oneDNN's route."""
+
+
+def layer_of(op: Operator, **fields: Any) -> Layer:
+    """The layer whose function takes an operator's operands, and then its attributes."""
+    count, is_own = len(op.operands), fields.get("is_own")
+
+    def function(*values: Any) -> Tensor:
+        # The model asked for no kernel of ours, so this is no fallback.
+        if is_own and settings.current().keeps_to_onednn:
+            return op.reference(*values)
+        return call(op, values[:count], values[count:])
+
+    function.__name__ = function.__qualname__ = op.name
+    return Layer(function, call=lambda _, *values: (op, values[:count], values[count:]), **fields)
 
 
 def defined_as(function: object) -> str | None:

@@ -1,127 +1,83 @@
-"""Linear layers, alone or side by side."""
+"""Linear layers."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
 from primcache.core.operator import Call
 from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
-from primcache.models.layers.layer import Derived, Layer, reads_afresh
-from primcache.models.layers.opaque import autocast_dtype, layer_operator
-from primcache.models.registry import Derivation, Source
-from primcache.ops.fusion import call_fused
+from primcache.models.layers import folding
+from primcache.models.layers.layer import Derived, Layer
+from primcache.models.layers.opaque import autocast_dtype, layer_operator, with_precision
+from primcache.models.registry import Source
 from primcache.ops.products import LINEAR
-from primcache.pytorch.packing import Precision
-
-
-def _joined_bias(*tensors: Tensor | None) -> Tensor | None:
-    biases = [bias for bias in tensors[len(tensors) // 2 :] if bias is not None]
-    return torch.cat(biases) if biases else None
-
-
-_JOINED = Derivation(lambda *tensors: torch.cat(tensors[: len(tensors) // 2]), _joined_bias)
 
 
 def linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    transposed: bool = False,
-    *,
-    residual: Tensor | None = None,
-    activation: str | None = None,
-    precision: Precision | None = None,
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False, **options: Any
 ) -> Tensor:
-    """`primcache.linear`; `transposed` says that the weight is stored inputs by outputs."""
-    entry = None
-    if not reads_afresh(weight, input, bias, residual):
-        entry = registry.current(*_source(input, weight, bias, transposed, precision=precision))
-    matrix = entry.weight if entry else weight.T if transposed else weight
-    return call_fused(LINEAR, (input, matrix, bias), (), activation, residual)
+    """`folding.product`; `transposed` says that the weight is stored inputs by outputs."""
+    return folding.product(LINEAR, input, weight, bias, (), transposed, **options)
 
 
-def _source(
-    _: object, weight: Tensor, __: object, transposed: bool = False, **options: Any
-) -> Source:
-    storage = registry.TRANSPOSED if transposed else registry.AS_STORED
-    return Source(storage, (weight,), precision=options.get("precision"))
+def _source(_: object, *parameters: Any, **options: Any) -> Source:
+    return folding.source_of(*parameters, **options)
 
 
-def _call(
-    derived: Derived,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *_: object,
-    residual: Tensor | None = None,
-    activation: str | None = None,
-    **__: object,
-) -> Call:
-    return LINEAR, (input, derived[0], bias, residual), (activation,)
+def _call(derived: Derived, input: Any, _: object, bias: Any, *__: object, **options: Any) -> Call:
+    return LINEAR, folding.operands_of(derived, input, bias, options), (options.get("activation"),)
 
 
-def joined_linear(
-    input: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    *,
-    precision: Precision | None = None,
-) -> Tensor:
-    """The results of several linear layers of one input, side by side."""
-    entry = None
-    if not reads_afresh(*weights, *biases, input):
-        entry = registry.current(*_joined_source(input, weights, biases, precision=precision))
-    if entry is None:
-        layers = zip(weights, biases, strict=True)
-        return torch.cat([linear(input, *layer, precision=precision) for layer in layers], -1)
-    return call_fused(LINEAR, (input, entry.weight, entry.bias), (), None, None)
+def _result(input: Tensor, weight: Tensor, _: object, transposed: bool) -> Tensor:
+    """Tracing this takes a fraction of the time of ``F.linear``'s views and product."""
+    return input.new_empty((*input.shape[:-1], weight.shape[transposed]))
 
 
-def _joined_source(
-    _: object, weights: Sequence[Tensor], biases: Sequence[Tensor | None], **options: Any
-) -> Source:
-    return Source(_JOINED, (*weights, *biases), precision=options.get("precision"))
-
-
-_OPAQUE = layer_operator(
+OPAQUE = layer_operator(
     "packed_linear",
     "bool transposed",
     lambda *values: linear(*values[:-1], precision=values[-1]),
-    lambda input, weight, bias, transposed: F.linear(
-        input, weight.T if transposed else weight, bias
-    ),
+    _result,
 )
 
 
 def _forward(transposed: bool, module: Any, input: Tensor) -> Tensor:
-    arguments, precision = (
-        (input, module.weight, module.bias, transposed),
-        module._primcache_precision,
-    )
-    if is_dynamo_compiling():
-        return _OPAQUE(*arguments, precision, autocast_dtype())
-    return linear(*arguments, precision=precision)
+    weight, folds = folding.stored_weight(module)
+    precision = module._primcache_precision
+    return linear(input, weight, module.bias, transposed, precision=precision, **folds)
+
+
+def _traced(transposed: bool, module: Any, input: Tensor) -> Tensor:
+    precision = module._primcache_precision
+    return OPAQUE(input, module.weight, module.bias, transposed, precision, autocast_dtype())
 
 
 def _lower(node: Node) -> None:
-    if node.target is _OPAQUE:
-        nodes.replace(node, linear, *node.args[:4], precision=node.args[4])
+    if node.target is OPAQUE:
+        given: Any = node.args
+        if given[3]:
+            nodes.replace(node, linear, *given[:4], **with_precision(given[4]))
+        else:
+            _replace(node, *given[:3], **with_precision(given[4]))
     elif calls(node, "linear"):
         bound = nodes.bind(node, "input", "weight", bias=None)
         if bound and nodes.rank(bound["weight"]) == 2:
-            nodes.replace(node, linear, bound["input"], bound["weight"], bound["bias"])
+            _replace(node, bound["input"], bound["weight"], bound["bias"])
     elif node.target is torch.addmm:
         _lower_addmm(node)
+
+
+def _replace(node: Node, input: Node, weight: Node, bias: Node | None, **options: Any) -> None:
+    *parameters, folds = folding.unspelled(node, weight, bias)
+    nodes.replace(node, linear, input, *parameters, **folds, **options)
+    nodes.erase_unused(*(it for it in (weight, bias) if it not in parameters))
 
 
 def _lower_addmm(node: Node) -> None:
@@ -139,9 +95,6 @@ def _lower_addmm(node: Node) -> None:
 
 
 def _only_folds_rows(folded: Node, product: Node, unfolded: Node) -> bool:
-    # This brings in sympy, which `optimize` has no use for.
-    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-
     if not (calls(folded, "view") and calls(unfolded, "view")):
         return False
     examples = [nodes.example(node) for node in (folded.args[0], folded, product, unfolded)]
@@ -150,8 +103,8 @@ def _only_folds_rows(folded: Node, product: Node, unfolded: Node) -> bool:
         source.dtype == rows.dtype
         and result.dtype == final.dtype
         and source.dim() > 0
-        and statically_known_true(source.shape[-1] == rows.shape[-1])
-        and statically_known_true(sym_eq(final.shape, (*source.shape[:-1], result.shape[-1])))
+        and nodes.are_equal(source.shape[-1], rows.shape[-1])
+        and nodes.are_equal(final.shape, (*source.shape[:-1], result.shape[-1]))
         and nodes.can_move_to(product, unfolded)
         and nodes.can_move_to(folded, product)
     )
@@ -161,12 +114,7 @@ _STORAGE = {
     "torch.nn.modules.linear.Linear": registry.AS_STORED,
     "transformers.pytorch_utils.Conv1D": registry.TRANSPOSED,
 }
-_MODULES = {name: partial(_forward, it is registry.TRANSPOSED) for name, it in _STORAGE.items()}
-LAYERS = (
-    Layer(linear, _MODULES, _lower, _call, _source, storage=_STORAGE),
-    Layer(
-        joined_linear,
-        call=lambda derived, input, *_, **__: _call(derived, input, *derived),
-        source=_joined_source,
-    ),
-)
+_ARE_TRANSPOSED = {name: it is registry.TRANSPOSED for name, it in _STORAGE.items()}
+_MODULES = {name: partial(_forward, it) for name, it in _ARE_TRANSPOSED.items()}
+_TRACED = {name: partial(_traced, it) for name, it in _ARE_TRANSPOSED.items()}
+LAYERS = (Layer(linear, _MODULES, _lower, _call, _source, storage=_STORAGE, traced=_TRACED),)

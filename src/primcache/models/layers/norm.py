@@ -13,9 +13,9 @@ from primcache.core import settings
 from primcache.core.operator import Call
 from primcache.models.graph import nodes
 from primcache.models.layers import rms_styles
-from primcache.models.layers.layer import Forward, Layer
-from primcache.ops.group_norm import group_norm
-from primcache.ops.normalization import LAYER_NORM, MODEL_RMS_NORM, layer_norm, rms_norm
+from primcache.models.layers.layer import Forward, Layer, layer_of
+from primcache.ops.group_norm import GROUP_NORM, group_norm
+from primcache.ops.normalization import LAYER_NORM, MODEL_RMS_NORM, RMS_NORM, layer_norm, rms_norm
 from primcache.pytorch.dispatch import call
 from primcache.pytorch.fallback import needs_gradient
 
@@ -27,15 +27,29 @@ def _forward(module: Any, input: Tensor) -> Tensor:
 
 
 def _lower(node: Node) -> None:
-    if node.target is not F.layer_norm:
-        return
-    names = "input", "normalized_shape", "weight", "bias", "eps"
-    if bound := nodes.bind(node, *names[:2], weight=None, bias=None, eps=1e-5):
-        nodes.replace(node, layer_norm, *(bound[name] for name in names))
+    if node.target is F.layer_norm:
+        names = "input", "normalized_shape", "weight", "bias", "eps"
+        if bound := nodes.bind(node, *names[:2], weight=None, bias=None, eps=1e-5):
+            nodes.replace(node, layer_norm, *(bound[name] for name in names))
 
 
 def _call(_: None, input: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Call:
     return LAYER_NORM, (input, weight, bias), (tuple(shape), eps)
+
+
+def _lower_group_norm(node: Node) -> None:
+    if node.target is F.group_norm and nodes.is_inferred(node):
+        names = "input", "weight", "bias", "num_groups", "eps"
+        if bound := nodes.bind(node, "input", "num_groups", weight=None, bias=None, eps=1e-5):
+            nodes.replace(node, _GROUP.function, *(bound[name] for name in names))
+
+
+def _lower_rms_norm(node: Node) -> None:
+    if nodes.calls(node, "rms_norm") and nodes.is_inferred(node):
+        bound = nodes.bind(node, "input", "normalized_shape", weight=None, eps=None)
+        if bound and isinstance(shape := bound["normalized_shape"], list | tuple):
+            arguments = bound["input"], bound["weight"], tuple(shape), bound["eps"]
+            nodes.replace(node, _RMS.function, *arguments)
 
 
 def _by_our_kernel(forward: Forward) -> Forward:
@@ -71,10 +85,19 @@ def _spelled_out_forward(module: Any, input: Tensor) -> Tensor:
     return original.forward(module, input)
 
 
+_GROUP = layer_of(
+    GROUP_NORM,
+    modules={f"{_TORCH}.GroupNorm": _group_forward},
+    lower=_lower_group_norm,
+    is_own=True,
+)
+_RMS = layer_of(
+    RMS_NORM, modules={f"{_TORCH}.RMSNorm": _rms_forward}, lower=_lower_rms_norm, is_own=True
+)
 LAYERS = (
     Layer(layer_norm, {f"{_TORCH}.LayerNorm": _forward}, _lower, _call),
-    Layer(group_norm, {f"{_TORCH}.GroupNorm": _group_forward}),
-    Layer(rms_norm, {f"{_TORCH}.RMSNorm": _rms_forward}),
+    _GROUP,
+    _RMS,
     Layer(
         _spelled_out_forward,
         {"a spelled-out RMS norm": _spelled_out_forward},

@@ -17,6 +17,11 @@ def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
 
+def with_precision(precision: str | None) -> dict[str, str]:
+    """The keyword arguments of a lowered node. Without one, it takes the backend's precision."""
+    return {"precision": precision} if precision else {}
+
+
 def layer_operator(
     name: str, arguments: str, layer: Callable[..., Tensor], reference: Callable[..., Tensor]
 ) -> Any:

@@ -24,7 +24,11 @@ typedef enum {
     PC_MATMUL,
     PC_INNER_PRODUCT,
     PC_CONVOLUTION,
-    PC_MAX_POOL,
+    PC_DECONVOLUTION,
+    PC_POOLING,
+    PC_RESAMPLING,
+    PC_BATCH_NORM,
+    PC_PRELU,
     PC_REORDER
 } pc_kind;
 
@@ -42,7 +46,7 @@ typedef struct {
     pc_kind kind;
     int32_t threads;
     pc_tensor source;
-    pc_tensor weights; /* oneDNN's second input: of a binary primitive and a layer norm too */
+    pc_tensor weights; /* oneDNN's second input: of a binary primitive and a norm too */
     pc_tensor bias;
     pc_tensor residual;
     pc_tensor result;
@@ -76,7 +80,7 @@ typedef struct {
     pc_place weights;
     pc_place bias;
     pc_place residual;
-    pc_place moments;           /* a layer norm's means, then its variances */
+    pc_place moments;           /* a norm's means, then its variances */
     const pc_primitive *actual; /* the sizes of a kernel that has run-time ones, or null */
 } pc_onednn;
 pc_status pc_add_onednn(pc_plan *plan, const pc_onednn *step);

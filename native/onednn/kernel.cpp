@@ -20,18 +20,35 @@ dnnl_alg_kind_t algorithm_named(const char *name) {
         const char *name;
         dnnl_alg_kind_t kind;
     } known[] = {
-        PC_ALGORITHM(binary_add),        PC_ALGORITHM(binary_div),
-        PC_ALGORITHM(binary_max),        PC_ALGORITHM(binary_min),
-        PC_ALGORITHM(binary_mul),        PC_ALGORITHM(binary_sub),
-        PC_ALGORITHM(eltwise_abs),       PC_ALGORITHM(eltwise_clip),
-        PC_ALGORITHM(eltwise_elu),       PC_ALGORITHM(eltwise_exp),
-        PC_ALGORITHM(eltwise_gelu_erf),  PC_ALGORITHM(eltwise_gelu_tanh),
-        PC_ALGORITHM(eltwise_hardswish), PC_ALGORITHM(eltwise_hardsigmoid),
-        PC_ALGORITHM(eltwise_log),       PC_ALGORITHM(eltwise_logistic),
-        PC_ALGORITHM(eltwise_mish),      PC_ALGORITHM(eltwise_relu),
-        PC_ALGORITHM(eltwise_soft_relu), PC_ALGORITHM(eltwise_sqrt),
-        PC_ALGORITHM(eltwise_swish),     PC_ALGORITHM(eltwise_tanh),
-        PC_ALGORITHM(softmax_accurate),  PC_ALGORITHM(softmax_log),
+        PC_ALGORITHM(binary_add),
+        PC_ALGORITHM(binary_div),
+        PC_ALGORITHM(binary_max),
+        PC_ALGORITHM(binary_min),
+        PC_ALGORITHM(binary_mul),
+        PC_ALGORITHM(binary_sub),
+        PC_ALGORITHM(eltwise_abs),
+        PC_ALGORITHM(eltwise_clip),
+        PC_ALGORITHM(eltwise_elu),
+        PC_ALGORITHM(eltwise_exp),
+        PC_ALGORITHM(eltwise_gelu_erf),
+        PC_ALGORITHM(eltwise_gelu_tanh),
+        PC_ALGORITHM(eltwise_hardswish),
+        PC_ALGORITHM(eltwise_hardsigmoid),
+        PC_ALGORITHM(eltwise_log),
+        PC_ALGORITHM(eltwise_logistic),
+        PC_ALGORITHM(eltwise_mish),
+        PC_ALGORITHM(eltwise_relu),
+        PC_ALGORITHM(eltwise_soft_relu),
+        PC_ALGORITHM(eltwise_sqrt),
+        PC_ALGORITHM(eltwise_swish),
+        PC_ALGORITHM(eltwise_tanh),
+        PC_ALGORITHM(softmax_accurate),
+        PC_ALGORITHM(softmax_log),
+        PC_ALGORITHM(pooling_max),
+        PC_ALGORITHM(pooling_avg_include_padding),
+        PC_ALGORITHM(pooling_avg_exclude_padding),
+        PC_ALGORITHM(resampling_nearest),
+        PC_ALGORITHM(resampling_linear),
     };
 #undef PC_ALGORITHM
     for (const auto &algorithm : known)
@@ -108,6 +125,9 @@ dnnl_status_t describe(dnnl_primitive_desc_t *out, const pc_primitive &primitive
     const dnnl_engine_t engine = dnnl.engine;
     constexpr auto inference = dnnl_forward_inference;
 
+    const unsigned norm_flags = (weights ? dnnl_use_scale : 0) | (bias ? dnnl_use_shift : 0) |
+                                (primitive.reads_moments ? dnnl_use_global_stats : 0);
+
     switch (primitive.kind) {
     case PC_ELTWISE:
         return dnnl.eltwise_forward_primitive_desc_create(
@@ -123,9 +143,17 @@ dnnl_status_t describe(dnnl_primitive_desc_t *out, const pc_primitive &primitive
         // Only the training form gives out the moments, which pc_check_moments needs.
         return dnnl.layer_normalization_forward_primitive_desc_create(
             out, engine, dnnl_forward_training, source, result, nullptr, primitive.epsilon,
-            (weights ? dnnl_use_scale : 0) | (bias ? dnnl_use_shift : 0) |
-                (primitive.reads_moments ? dnnl_use_global_stats : 0),
-            attributes);
+            norm_flags, attributes);
+    case PC_BATCH_NORM:
+        return dnnl.batch_normalization_forward_primitive_desc_create(
+            out, engine, inference, source, result, primitive.epsilon, norm_flags, attributes);
+    case PC_PRELU:
+        return dnnl.prelu_forward_primitive_desc_create(out, engine, inference, source, weights,
+                                                        result, attributes);
+    case PC_RESAMPLING:
+        return dnnl.resampling_forward_primitive_desc_create(out, engine, inference,
+                                                             algorithm_named(algorithm.name),
+                                                             nullptr, source, result, attributes);
     case PC_MATMUL:
         return dnnl.matmul_primitive_desc_create(out, engine, source, weights, bias, result,
                                                  attributes);
@@ -133,7 +161,8 @@ dnnl_status_t describe(dnnl_primitive_desc_t *out, const pc_primitive &primitive
         return dnnl.inner_product_forward_primitive_desc_create(out, engine, inference, source,
                                                                 weights, bias, result, attributes);
     case PC_CONVOLUTION:
-    case PC_MAX_POOL: {
+    case PC_DECONVOLUTION:
+    case PC_POOLING: {
         dnnl_dims_t window{}, strides{}, gaps{}, before{}, after{};
         for (int dim = 0; dim < primitive.source.rank - 2; ++dim) {
             window[dim] = primitive.window[dim];
@@ -142,10 +171,14 @@ dnnl_status_t describe(dnnl_primitive_desc_t *out, const pc_primitive &primitive
             before[dim] = primitive.pad_before[dim];
             after[dim] = primitive.pad_after[dim];
         }
-        if (primitive.kind == PC_MAX_POOL)
+        if (primitive.kind == PC_POOLING)
             return dnnl.pooling_forward_primitive_desc_create(
-                out, engine, inference, dnnl_pooling_max, source, result, strides, window, gaps,
-                before, after, attributes);
+                out, engine, inference, algorithm_named(algorithm.name), source, result, strides,
+                window, gaps, before, after, attributes);
+        if (primitive.kind == PC_DECONVOLUTION)
+            return dnnl.deconvolution_forward_primitive_desc_create(
+                out, engine, inference, dnnl_deconvolution_direct, source, weights, bias, result,
+                strides, gaps, before, after, attributes);
         return dnnl.convolution_forward_primitive_desc_create(
             out, engine, inference, dnnl_convolution_direct, source, weights, bias, result, strides,
             gaps, before, after, attributes);
@@ -178,7 +211,7 @@ void list_arguments(pc_kernel &kernel, const pc_primitive &primitive) {
     const auto add = [&](int id, pc_place pc_onednn::*place, int64_t offset = 0) {
         kernel.arguments.push_back({id, query(dnnl_query_exec_arg_md, id), place, offset});
     };
-    const bool is_norm = primitive.kind == PC_LAYER_NORM;
+    const bool is_norm = primitive.kind == PC_LAYER_NORM || primitive.kind == PC_BATCH_NORM;
     add(DNNL_ARG_SRC, &pc_onednn::source);
     add(DNNL_ARG_DST, &pc_onednn::result);
     if (primitive.weights.rank) {
@@ -190,8 +223,9 @@ void list_arguments(pc_kernel &kernel, const pc_primitive &primitive) {
     }
     if (primitive.bias.rank) add(is_norm ? DNNL_ARG_SHIFT : DNNL_ARG_BIAS, &pc_onednn::bias);
     if (is_norm) {
+        const int64_t count = primitive.source.sizes[primitive.kind == PC_BATCH_NORM ? 1 : 0];
         add(DNNL_ARG_MEAN, &pc_onednn::moments);
-        add(DNNL_ARG_VARIANCE, &pc_onednn::moments, primitive.source.sizes[0] * sizeof(float));
+        add(DNNL_ARG_VARIANCE, &pc_onednn::moments, count * sizeof(float));
     }
     if (kernel.residual) {
         const int position = primitive.scale != 1 ? 1 : 0;

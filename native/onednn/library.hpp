@@ -8,8 +8,10 @@
 #include "runtime/failure.hpp"
 
 #define PC_ONEDNN_FUNCTIONS(X)                                                                     \
+    X(batch_normalization_forward_primitive_desc_create)                                           \
     X(binary_primitive_desc_create)                                                                \
     X(convolution_forward_primitive_desc_create)                                                   \
+    X(deconvolution_forward_primitive_desc_create)                                                 \
     X(eltwise_forward_primitive_desc_create)                                                       \
     X(engine_create)                                                                               \
     X(get_effective_cpu_isa)                                                                       \
@@ -31,6 +33,7 @@
     X(post_ops_append_eltwise)                                                                     \
     X(post_ops_create)                                                                             \
     X(post_ops_destroy)                                                                            \
+    X(prelu_forward_primitive_desc_create)                                                         \
     X(primitive_attr_create)                                                                       \
     X(primitive_attr_destroy)                                                                      \
     X(primitive_attr_set_fpmath_mode)                                                              \
@@ -45,6 +48,7 @@
     X(primitive_destroy)                                                                           \
     X(primitive_execute)                                                                           \
     X(reorder_primitive_desc_create)                                                               \
+    X(resampling_forward_primitive_desc_create)                                                    \
     X(set_primitive_cache_capacity)                                                                \
     X(softmax_forward_primitive_desc_create)                                                       \
     X(stream_create)                                                                               \

@@ -21,7 +21,10 @@ from primcache.ops.table import PUBLIC
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 _ATTENTION = "scaled_dot_product_attention"
-_WITH_OWN_KERNEL = {*NAMES, *NOT_IN_ONEDNN, _ATTENTION}
+_ON_IMAGES = [
+    name for name, op in PUBLIC.items() if op.family in ("resampling", "channels", "prelu")
+]
+_WITH_OWN_KERNEL = {*NAMES, *NOT_IN_ONEDNN, *_ON_IMAGES, _ATTENTION}
 
 KNOWN_FAILURES = {}
 """From a label and a dtype to the reason. One that passes fails the suite."""

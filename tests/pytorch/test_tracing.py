@@ -221,10 +221,11 @@ def test_opcheck(example):
         forward = staticmethod(example.ours)
 
     operands = example.operands(requires_grad=True)
-    graph = torch.export.export(Once(), tuple(operands)).graph
-    given = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
-    (node,) = (node for node in graph.nodes if node.op == "call_function")
-    seen = torch.fx.node.map_arg(node.args, given.get)
+    module = torch.export.export(Once(), tuple(operands)).graph_module
+    interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
+    interpreter.run(*operands)
+    (node,) = (node for node in module.graph.nodes if str(node.target).startswith("primcache."))
+    seen = torch.fx.node.map_arg(node.args, interpreter.env.get)
     seen = [list(value) if isinstance(value, list) else value for value in seen]
     with primcache.override(route="fastest" if example.name in NOT_IN_ONEDNN else "onednn"):
         verdicts = torch.library.opcheck(getattr(torch.ops.primcache, example.name).default, seen)

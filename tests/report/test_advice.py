@@ -216,14 +216,6 @@ def test_the_backend_ends_the_fallback_for_a_tracer():
     assert (kinds(compiled), compiled["primcache"]["misses"]) == ([], 1)
 
 
-@torch.no_grad()
-def test_channels_last_ends_the_fallback_for_speed():
-    model, image = torch.compile(nn.MaxPool2d(2), backend="primcache"), torch.ones(1, 16, 8, 8)
-    assert only(figures_of(model, image), "fallback")["reason"] == "slower"
-    cured = figures_of(model, image.to(memory_format=torch.channels_last))
-    assert (kinds(cured), cured["primcache"]["misses"]) == ([], 1)
-
-
 @pytest.mark.heavy
 def test_a_separate_sum_ends_the_fallback_for_a_reference_kernel():
     program = """

@@ -10,7 +10,8 @@ from support.outcomes import in_onednn
 import primcache
 from primcache.ops.table import PUBLIC
 
-NOT_IN_ONEDNN = ("rms_norm", "group_norm")
+NOT_IN_ONEDNN = {"rms_norm": "rms_norm", "group_norm": "group_norm", "instance_norm": "group_norm"}
+"""Each with our kernel for it."""
 
 
 class Call(NamedTuple):
@@ -32,7 +33,11 @@ class Call(NamedTuple):
 
     def _arguments(self, operands):
         names = [name.rstrip("?") for name in PUBLIC[self.name].operands]
-        return dict(zip(names[1:], operands[1:], strict=False)) | dict(self.options)
+        given = dict(zip(names[1:], operands[1:], strict=False)) | dict(self.options)
+        if self.name == "batch_norm":
+            values = torch.arange(1, operands[0].shape[1] + 1, dtype=operands[0].dtype)
+            given |= {"running_mean": values / 4, "running_var": values}
+        return given
 
     def ours(self, *operands):
         return getattr(primcache, self.name)(operands[0], **self._arguments(operands))
@@ -48,6 +53,7 @@ def call(name, *shapes, **options):
     return Call(name, shapes, tuple(options.items()))
 
 
+_POOLS = {"max_pool": "kernel_size", "avg_pool": "kernel_size", "adaptive_avg_pool": "output_size"}
 _BY_NAME = {
     example.name: example
     for example in [
@@ -60,6 +66,19 @@ _BY_NAME = {
         call("conv1d", (2, 3, 6), (4, 3, 3), (4,)),
         call("conv2d", (2, 3, 5, 4), (4, 3, 3, 2), (4,)),
         call("conv3d", (2, 2, 3, 3, 3), (4, 2, 2, 2, 2), (4,)),
+        *(
+            call(f"{name}{rank}d", (2, 3, *[4] * rank), **{option: 2})
+            for name, option in _POOLS.items()
+            for rank in (1, 2, 3)
+        ),
+        *(
+            call(f"conv_transpose{rank}d", (2, 3, *[2] * rank), (3, 4, *[3] * rank), (4,), stride=2)
+            for rank in (1, 2, 3)
+        ),
+        call("interpolate", (2, 3, 4, 3), scale_factor=2, mode="bilinear"),
+        call("batch_norm", (2, 3, 4), (3,), (3,)),
+        call("instance_norm", (2, 3, 5), (3,), (3,)),
+        call("prelu", (2, 3, 4), (3,)),
         call("layer_norm", (3, 5), (5,), (5,), normalized_shape=(5,)),
         call("rms_norm", (3, 5), (5,), normalized_shape=(5,)),
         call("group_norm", (2, 6, 3), (6,), (6,), num_groups=2),
@@ -86,7 +105,7 @@ def in_their_kernels(examples):
         return
     with primcache.record() as recording:
         yield
-    expected = [f"primcache:{example.name}" for example in examples]
+    expected = [f"primcache:{NOT_IN_ONEDNN[example.name]}" for example in examples]
     assert [event.impl for event in recording.events] == expected
 
 

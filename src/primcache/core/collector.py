@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from primcache.core.layout import Meta
 from primcache.core.primitive import Primitive
 from primcache.core.steps import ABSENT, SCRATCH, Place, Step
+from primcache.core.window_steps import WindowStep
 
 Watch = Literal["nothing", "filters", "decides"]
 
@@ -28,8 +29,8 @@ class Guard(NamedTuple):
 class Steps:
     """Collects all that a plan is built from. A digest of its attributes is the plan's key."""
 
-    def __init__(self, *steps: Step) -> None:
-        self.items: list[Step] = list(steps)
+    def __init__(self, *steps: Step | WindowStep) -> None:
+        self.items: list[Step | WindowStep] = list(steps)
         self.scans: list[tuple[Place, Meta, Guard]] = []
         self.watch: Watch = "nothing"
         self.slots: dict[int, Meta] = {}

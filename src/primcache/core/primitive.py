@@ -25,7 +25,11 @@ Kind = Literal[
     "matmul",
     "inner_product",
     "convolution",
-    "max_pool",
+    "deconvolution",
+    "pooling",
+    "resampling",
+    "batch_norm",
+    "prelu",
     "reorder",
 ]
 

@@ -29,15 +29,18 @@ def guard_odd_sum(steps: Steps, place: Place, source: Meta, inner: int) -> None:
         steps.guard(place, source, FINITE)
 
 
+def _keeps_brgconv_code() -> bool:
+    onednn = library.loaded()
+    return onednn is not None and onednn.version.startswith(("3.2.", "3.3."))
+
+
 def _is_kept_for_ever(convolution: Primitive) -> bool:
     """oneDNN 3.2 and 3.3 never free a brgconv kernel's code, but share code of the same bytes.
 
     Code that holds an address of its own is never the same, so each build of it leaks. The
     products' kernels come from the same generator, but are freed.
     """
-    onednn = library.loaded()
-    keeps = onednn is not None and onednn.version.startswith(("3.2.", "3.3."))
-    return keeps and native.implementation(convolution).startswith("brgconv")
+    return _keeps_brgconv_code() and native.implementation(convolution).startswith("brgconv")
 
 
 def _leaks_without_activation(convolution: Primitive) -> bool:
@@ -67,3 +70,10 @@ def must_activate_apart(convolution: Primitive) -> bool:
     # float32 gemm applies activations in scalar code: slow, and its sigmoid of NaN is 0.
     is_gemm = native.implementation(convolution) == "x64:gemm:jit"
     return is_gemm and convolution.source.dtype == FLOAT32
+
+
+def past_brgemm(transposed: Primitive) -> Primitive:
+    """A transposed convolution, by the first implementation whose code is sure to be freed."""
+    while _keeps_brgconv_code() and native.implementation(transposed).startswith("brg"):
+        transposed = transposed._replace(skip=transposed.skip + 1)
+    return transposed

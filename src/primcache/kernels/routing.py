@@ -26,12 +26,14 @@ from primcache.kernels import (
     normalization,
     packed_convolution,
     packed_product,
+    per_channel,
     pointwise,
-    pooling,
     products,
+    resampling,
     rms_norm,
     rotary,
     softmax,
+    transposed,
 )
 from primcache.kernels.convolution import Convolution
 from primcache.kernels.widening import widened
@@ -107,7 +109,8 @@ _FLOAT16 = Condition("all float16", lambda it: it.result.dtype == stored_dtype(i
 _16_BITS = Condition("a 16-bit weight", lambda it: stored_dtype(it) in HALVES)
 _DENSE = Condition("1x1, or ungrouped and 16-bit or of 32 outputs up", _has_windows_to_copy)
 _3X3 = Condition("3x3 at stride 1, with 64 to 256 channels", _suits_winograd)
-_CHANNELS_FIRST = Condition("not channels-last", pooling.is_channels_first)
+_OWN_MOMENTS = Condition("no running statistics", lambda it: isinstance(it, group_norm.GroupNorm))
+_BY_CHANNEL = Condition("any other", lambda it: isinstance(it, per_channel.PerChannel))
 
 TABLE: tuple[Row, ...] = (
     Row("softmax", _ANY, None, softmax.OURS),
@@ -144,8 +147,16 @@ TABLE: tuple[Row, ...] = (
     Row("convolutions", _16_BITS, None, widened(direct.ONEDNN)),
     Row("convolutions", _ANY, None, direct.ONEDNN),
     #
-    Row("max_pool2d", _CHANNELS_FIRST, None, Candidate("torch", None)),
-    Row("max_pool2d", _ANY, None, pooling.ONEDNN),
+    Row("transposed convolutions", _OF_MODEL, "AVX2", transposed.OURS),
+    Row("transposed convolutions", _ANY, None, transposed.ONEDNN),
+    Row("pooling and interpolate", _ANY, None, resampling.OURS),
+    Row("pooling and interpolate", _ANY, None, resampling.ONEDNN),
+    Row("batch_norm and prelu", _ANY, None, per_channel.OURS),
+    Row("batch_norm and prelu", _ANY, None, per_channel.ONEDNN),
+    Row("instance_norm", _OWN_MOMENTS, None, group_norm.OURS),
+    Row("instance_norm", _BY_CHANNEL, None, per_channel.OURS),
+    Row("instance_norm", _BY_CHANNEL, None, per_channel.ONEDNN),
+    #
     Row("rotary", _ANY, None, rotary.OURS),
     Row("gate and scale", _ANY, None, pointwise.OURS),
     Row("cat", _ANY, None, copies.CONCATENATE),

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 
 from primcache.core.dtypes import FLOATS, LARGEST, DType
-from primcache.core.errors import Unsupported
+from primcache.core.errors import Unsupported, require
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Number, Operand
-from primcache.pytorch.arrays import plain
+from primcache.pytorch.arrays import as_tensor, plain
 from primcache.pytorch.tensors import dtype_of, empty
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -104,6 +104,36 @@ def integers(name: str, values: int | Sequence[int]) -> Dims:
         if type(value) is not int:
             return tuple([integer(name, value) for value in values])
     return tuple(values)
+
+
+def each(rank: int, values: Sequence[int]) -> Dims:
+    """A parameter's value in each spatial dimension."""
+    return tuple(values) * rank if len(values) == 1 else tuple(values)
+
+
+def batched(images: Meta, rank: int) -> Meta:
+    """With a batch dimension, which an input with `rank` spatial ones may lack."""
+    require(len(images.shape) in (rank + 1, rank + 2), "the input has the wrong rank")
+    if len(images.shape) == rank + 2:
+        return images
+    shape, strides, dtype = images
+    return Meta((1, *shape), (shape[0] * strides[0], *strides), dtype)
+
+
+def as_pictures(images: Meta) -> Meta:
+    """A batch with one spatial dimension gets a height of 1, as it does in torch's kernels."""
+    if len(images.shape) != 3:
+        return images
+    (*outer, width), (*strides, step), dtype = images
+    return Meta((*outer, 1, width), (*strides, width * step, step), dtype)
+
+
+def shape_of(name: str, value: Any) -> Sequence[int]:
+    """Of a tensor or another array."""
+    given = value if isinstance(value, torch.Tensor) else as_tensor(name, value)
+    if not isinstance(given, torch.Tensor):
+        raise TypeError(f"{name}: expected a tensor or an array, got {type(value).__name__}")
+    return given.shape
 
 
 def published(function: _Function, name: str, doc: str) -> _Function:

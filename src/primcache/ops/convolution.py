@@ -75,8 +75,11 @@ def _require_valid(filter: Filter, shape: Dims, named_padding: str | None) -> No
     require(min(filter.output_shape(shape)) > 0, "the window is larger than the input")
 
 
-def _eager_order(source: Meta, weight: Meta, filter: Filter) -> Dims:
-    """The dimension order of eager's result, which depends on the backend that torch picks."""
+def eager_order(source: Meta, weight: Meta, filter: Filter, extra: Dims | None = None) -> Dims:
+    """The dimension order of eager's result, which depends on the backend that torch picks.
+
+    `extra` is the output padding of a transposed convolution.
+    """
     rank = len(source.shape)
     # torch reads only the metadata, so the memory behind these is never touched.
     tensors = [empty(source), empty(weight)]
@@ -86,7 +89,8 @@ def _eager_order(source: Meta, weight: Meta, filter: Filter) -> Dims:
             tensors[0] = empty(Meta.dense(source.shape, source.dtype))
         tensors = [tensor.unsqueeze(2) for tensor in tensors]
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
-    options = (stride, padding, dilation, False, [0] * len(stride), filter.groups)
+    added = (0, 0, 0, *(extra or ()))[-len(stride) :]
+    options = (stride, padding, dilation, extra is not None, added, filter.groups)
     chosen = compat.convolution_format(*tensors, *options)
     return tuple(range(rank)) if chosen == torch.contiguous_format else channels_last_order(rank)
 
@@ -123,7 +127,7 @@ def _problem(
 
     last = channels_last_order(rank + 2)
     shape = filter.output_shape(source.shape)
-    result = Meta.dense(shape, dtype, order or _eager_order(source, values, filter))
+    result = Meta.dense(shape, dtype, order or eager_order(source, values, filter))
     view = None
     if filter.is_pointwise and shape[2:] != source.shape[2:]:
         steps = (a * b for a, b in zip(source.strides[2:], filter.strides, strict=True))

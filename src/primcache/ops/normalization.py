@@ -33,11 +33,16 @@ def require_epsilon(eps: Any) -> float:
     return float(eps)
 
 
-def in_suggested_format(source: Meta) -> Meta:
-    """Channels-last if torch takes `source` for that, and otherwise contiguous."""
+def suggested_order(source: Meta) -> Dims | None:
+    """That of channels-last, if torch takes `source` for that."""
     rank = len(source.shape)
-    is_last = rank in (4, 5) and compat.looks_channels_last(empty(source))
-    return Meta.dense(source.shape, source.dtype, channels_last_order(rank) if is_last else None)
+    may_be_last = rank in (4, 5) and source.strides[1] <= source.strides[-1]
+    is_last = may_be_last and compat.looks_channels_last(empty(source))
+    return channels_last_order(rank) if is_last else None
+
+
+def in_suggested_format(source: Meta) -> Meta:
+    return Meta.dense(source.shape, source.dtype, suggested_order(source))
 
 
 def _problem(

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from primcache.core.operator import Gradient, Saved
+
 
 def gradients_of(
     function: Callable[..., Tensor],
@@ -35,3 +37,24 @@ def gradients_of(
             torch.autograd.grad(function(*inputs), chosen, gradient, create_graph=builds_graph)
         )
     return [next(found) if wants else None for wants in wanted]
+
+
+def by_recomputation(
+    reference: Callable[..., Tensor], reads: tuple[tuple[int, ...], ...]
+) -> Gradient:
+    """The gradient of an operator's reference. Zeros stand in for an unread operand."""
+
+    def formula(gradient: Tensor, saved: Saved) -> list[Tensor | None]:
+        # A norm's bias has the dtype of its other parameters, which may not be the result's.
+        like = next((each for each in saved.operands[::-1] if each is not None), gradient)
+        operands = [
+            torch.zeros(shape, dtype=like.dtype, device=gradient.device)
+            if operand is None and shape is not None
+            else operand
+            for operand, shape in zip(saved.operands, saved.shapes, strict=True)
+        ]
+        return gradients_of(
+            lambda *given: reference(*given, *saved.attributes), operands, saved.wanted, gradient
+        )
+
+    return Gradient(formula, reads)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from primcache.core.operator import Operator
-from primcache.ops import fusion
+from primcache.ops import fusion, pooling
 from primcache.ops.table import PUBLIC
 from primcache.pytorch import autograd
 from primcache.pytorch.dispatch import call
@@ -68,9 +68,11 @@ def _register(op: Operator, overload: str, kinds: Sequence[str]) -> None:
 
     _library.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, kernel, "CPU")
-    if op.family == "dense":
-        _library.impl(name, under_autocast, "AutocastCPU")
     qualified = f"primcache::{name}"
+    if op.family in ("dense", "prelu"):
+        _library.impl(name, under_autocast, "AutocastCPU")
+    elif op in pooling.OF_VOLUMES:
+        torch.library.register_autocast(qualified, "cpu", torch.float32, lib=_library)
     torch.library.register_fake(qualified, fake, lib=_library)
     torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_library)
 

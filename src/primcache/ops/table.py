@@ -9,10 +9,13 @@ from primcache.ops import (
     decoder,
     elementary,
     group_norm,
+    interpolation,
     normalization,
+    per_channel,
     pooling,
     products,
     softmax,
+    transposed,
 )
 
 _POINTWISE = softmax, activations, elementary, binary
@@ -24,6 +27,9 @@ _FAMILIES = (
     group_norm,
     attention,
     pooling,
+    interpolation,
+    transposed,
+    per_channel,
     decoder,
 )
 

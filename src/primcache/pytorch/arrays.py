@@ -67,6 +67,8 @@ def call_on_tensors(
         result = function(tensors, destination)
     if written is not None and not _is_shareable(written):
         np.copyto(written, _to_numpy(result, written))
+    if isinstance(result, tuple):
+        return tuple(_in_kind(each, kind) for each in result)
     return _in_kind(result, kind) if out is None else out
 
 
@@ -106,6 +108,15 @@ def _writable(name: str, out: Any) -> Any:
                 f"each, got {distinct} addresses"
             )
     return array
+
+
+def require_writable_in_place(name: str, value: Any) -> None:
+    """For an operand that is updated through the tensor that `as_tensor` makes of it."""
+    if is_foreign(value) and not _is_shareable(_writable(name, value)):
+        raise InplaceError(
+            f"{name}: expected an array that can be updated where it lies, got one with negative "
+            "strides, a foreign byte order or unaligned elements"
+        )
 
 
 def _is_shareable(array: Any) -> bool:

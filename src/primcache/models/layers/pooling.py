@@ -12,7 +12,7 @@ from primcache.core.operator import Call
 from primcache.models.graph import nodes
 from primcache.models.layers.layer import Layer
 from primcache.ops.arguments import integers
-from primcache.ops.pooling import MAX_POOL
+from primcache.ops.pooling import MAX_POOLS
 from primcache.pytorch.dispatch import call
 
 
@@ -22,7 +22,7 @@ def max_pool(input: Tensor, window: Dims, stride: Dims, padding: Dims) -> Tensor
 
 
 def _call(_: None, input: Tensor, *geometry: Dims) -> Call:
-    return MAX_POOL, (input,), geometry
+    return MAX_POOLS[1], (input,), (*geometry, (1,), False)
 
 
 def _lower(node: Node) -> None:

@@ -12,7 +12,7 @@ from primcache.core.primitive import LAID_OUT, Primitive
 from primcache.core.steps import RESULT, Convert, Copy, Grid, Matrix, Onednn, Pack, Place
 
 _PANEL_COLUMNS = 16
-"""As in ``native/kernels/formats/matrix.hpp``, where each has four int8 in a row."""
+"""As in ``native/kernels/formats/weights/int8.hpp``, where each has four int8 in a row."""
 
 
 class WeightFormat(NamedTuple):
@@ -27,7 +27,6 @@ class WeightFormat(NamedTuple):
     """Each float32 of the layout is stored in this type, and widened again by every call."""
     matrix: Matrix | None = None
     """With `chosen_for`, its int8 values are in oneDNN's layout, and its tail follows them."""
-    isa: int = 0
 
     @classmethod
     def chosen(cls, primitive: Primitive) -> WeightFormat:

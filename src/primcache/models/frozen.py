@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from primcache.core import library, settings
+from primcache.core import library
 from primcache.core.binding import Binding, Signature
 from primcache.core.dtypes import FLOAT32, FLOATS
 from primcache.core.formats import WeightFormat
@@ -106,10 +106,7 @@ def first_format(packed: PackedWeight) -> WeightFormat:
         if not binding.refusal and binding.solution.format:
             return binding.solution.format
     narrowed = None if operand.stored == FLOAT32 else operand.stored
-    isa = settings.ISAS.index("portable")
-    return WeightFormat(
-        Meta.dense((operand.values.numel,), FLOAT32), threads, None, narrowed, isa=isa
-    )
+    return WeightFormat(Meta.dense((operand.values.numel,), FLOAT32), threads, None, narrowed)
 
 
 def contents_of(tensor: object) -> Contents | None:

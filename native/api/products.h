@@ -29,7 +29,7 @@ typedef struct {
 } pc_pack;
 pc_status pc_add_pack(pc_plan *plan, const pc_pack *step);
 
-/* result = function(sums + bias + residual), in float32 and rounded once. All three have `dtype`,
+/* result = function(sums * scale + bias + residual), in float32 and rounded once. All have `dtype`,
  * and dense rows. The result overlaps no operand. */
 typedef struct {
     pc_dtype dtype;
@@ -38,6 +38,7 @@ typedef struct {
     pc_place residual;
     char function[16]; /* one of pc_pointwise's of one operand, or empty */
     float parameters[2];
+    int32_t has_scale; /* for each column, straight after the bias */
 } pc_finish;
 
 /* Slot 0 has dense rows of `finish.dtype`, as many as each call's result, and slot 1 the packed
@@ -49,8 +50,9 @@ typedef struct {
 } pc_product;
 pc_status pc_add_product(pc_plan *plan, const pc_product *step);
 
-/* An ungrouped convolution as a product whose inputs go by the window's taps, and then by channel.
- * Its operands have any strides. The result is dense, with its channels first or last. */
+/* A convolution as a product whose inputs go by the window's taps, and then by the channels of a
+ * group. Its operands have any strides. The result is dense, with its channels first or last, and
+ * its sizes imply the padding after the input. */
 typedef struct {
     pc_product product;
     int32_t rank; /* 1 to 3. The arrays have depth, height and width, whatever the rank */
@@ -58,9 +60,25 @@ typedef struct {
     int64_t strides[3];
     int64_t dilations[3];
     int64_t pad_before[3];
+    int64_t groups;
     int32_t by_winograd; /* for a 3x3 window at stride 1 on a multiple of 16 channels */
 } pc_convolution;
 pc_status pc_add_convolution(pc_plan *plan, const pc_convolution *step);
+
+/* All the times of an LSTM's or a GRU's layer, in float32. Every tensor is contiguous.
+ *
+ * Slot 0 has the products with the input: a row for each time of each sequence, time by time, of
+ * directions by gates by hidden units. Slot 1 is the matrix, whose columns go by direction, block
+ * of 16 units, gate and unit, and whose last input is the bias. Slot 2 has the first states: hidden
+ * and any cell, by directions by sequences by units. Slot 3 may have int64 counts of the sequences
+ * at each time, which never rise. The result has a row of directions by units for each of slot 0's,
+ * and then the last states. */
+typedef struct {
+    pc_matrix matrix;
+    int32_t is_lstm;
+    int32_t directions;
+} pc_recurrence;
+pc_status pc_add_recurrence(pc_plan *plan, const pc_recurrence *step);
 
 /* The two ends of an int8 pc_product, for oneDNN's product of uint8 by int8 to stand between. */
 typedef struct {

@@ -9,7 +9,7 @@
     each(per_channel) each(resample) each(transposed_convolution) \
     each(attention) each(convert) each(convolution) each(group_norm) each(layer_norm) \
     each(moments) each(pack) each(pointwise) each(product) each(quantize) each(rescale) \
-    each(rms_norm) each(rotary) each(softmax)
+    each(recurrence) each(rms_norm) each(rotary) each(softmax)
 
 #define PC_DECLARE_STEP(name) std::unique_ptr<Step> make_step(const pc_##name &);
 namespace primcache::portable { PC_FOR_EACH_KERNEL(PC_DECLARE_STEP) }

@@ -215,7 +215,7 @@ def encoder():
 @pytest.mark.parametrize(
     ("make", "exclude", "advice"),
     [
-        (lambda: nn.Sequential(nn.LSTM(2, 2), nn.LSTM(2, 2)), [], "compile=True"),
+        (lambda: nn.Sequential(nn.RNN(2, 2), nn.RNN(2, 2)), [], "compile=True"),
         (lambda: nn.Sequential(nn.Linear(2, 2), nn.ReLU()), ["0"], "exclude="),
         (lambda: nn.Linear(2, 2).double(), [], "in float32"),
         (encoder, ["self_attn"], "set_fastpath_enabled"),

@@ -1,5 +1,6 @@
-// A convolution of any size and layout: the copies into and out of channels-last, around a product.
+// A convolution of any size and layout: any copies into channels-last, and then a product.
 #include "kernels/builds.hpp"
+#include "kernels/images/depthwise.hpp"
 #include "kernels/images/images.hpp"
 #include "kernels/images/winograd.hpp"
 #include "kernels/products/product.hpp"
@@ -9,22 +10,31 @@ namespace {
 
 constexpr int source_slot = 0, residual_slot = 3;
 
-// An operand or the result, as the caller has it and as the product takes it.
+// An operand, as the caller has it and as the product takes it.
 struct Layouts {
     Images given, wanted;
 
-    Layouts(const Images &given, pc_dtype dtype)
-        : given(given), wanted(given.channels_last(dtype)) {}
-
     int64_t copy_bytes() const { return given.lies_like(wanted) ? 0 : wanted.bytes(); }
 };
+
+// The positions in an image, if it has its channels first and not also last. Otherwise 0.
+int64_t plane_of(const Images &images) {
+    const bool is_first = images.lies_like(images.channels_first());
+    return is_first && !images.lies_like(images.channels_last(images.dtype)) ? images.positions()
+                                                                             : 0;
+}
 
 class Convolution final : public Step {
   public:
     explicit Convolution(const pc_convolution &spec)
         : spec_(spec), dtype_(spec.product.finish.dtype),
           multiplier_(spec.by_winograd ? winograd_multiplier(spec.product)
-                                       : Multiplier::of(spec.product)) {}
+                                       : depthwise_multiplier(spec)),
+          zeros_(spec.groups * spec.product.matrix.inner / spec.window[0] / spec.window[1]) {
+        if (multiplier_) return;
+        multiplier_ = Multiplier::of(spec.product);
+        is_pointwise_ = spec.groups == 1 && spec.window[0] * spec.window[1] * spec.window[2] == 1;
+    }
 
     Needs needs(const Frame &frame) const override {
         const Call call(*this, frame);
@@ -38,80 +48,77 @@ class Convolution final : public Step {
         const Call call(*this, frame);
         const int threads = call.threads_to_copy(frame);
         Frame inner = frame;
-        const auto redirect = [&](int slot, const Layouts &layouts) {
-            if (!layouts.copy_bytes()) return false;
+        const auto bring = [&](int slot, const Layouts &layouts) {
+            if (!layouts.copy_bytes()) return;
             inner.slots[slot] = inner.workspace;
             inner.workspace += layouts.copy_bytes();
-            return true;
-        };
-        const auto bring = [&](int slot, const Layouts &layouts) {
-            if (redirect(slot, layouts))
-                copy_images(frame.slots[slot], layouts.given, inner.slots[slot], layouts.wanted,
-                            threads, team);
+            copy_images(frame.slots[slot], layouts.given, inner.slots[slot], layouts.wanted,
+                        threads, team);
         };
         bring(source_slot, call.source);
         bring(residual_slot, call.residual);
-        const bool is_copied = redirect(PC_RESULT, call.result);
         multiplier_->run(inner, call.rows(), team);
-        if (is_copied)
-            copy_images(inner.slots[PC_RESULT], call.result.wanted, frame.slots[PC_RESULT],
-                        call.result.given, threads, team);
     }
 
   private:
     struct Call {
         Call(const Convolution &step, const Frame &frame)
-            : is_pointwise(step.is_pointwise()), result(step.images(frame, PC_RESULT), step.dtype_),
-              source(is_pointwise ? step.sampled(frame) : step.images(frame, source_slot),
-                     is_pointwise ? step.dtype_ : step.multiplier_->window_dtype()),
-              residual(frame.shape(residual_slot).is_tensor() ? step.images(frame, residual_slot)
-                                                              : result.wanted,
-                       step.dtype_),
-              windows{step.spec_, source.given.channels * bytes_of(source.wanted.dtype), {}, {}} {
+            : result(step.images(frame, PC_RESULT)),
+              source{step.images(frame, source_slot), result},
+              residual{result.channels_last(step.dtype_), result.channels_last(step.dtype_)},
+              windows{step.spec_, reinterpret_cast<const char *>(step.zeros_.data()), 0, {}, {}},
+              has_windows(!step.is_pointwise_ || !step.sample(source.given, result)) {
+            if (frame.shape(residual_slot).is_tensor())
+                residual.given = step.images(frame, residual_slot);
+            const pc_dtype dtype = has_windows ? step.multiplier_->window_dtype() : step.dtype_;
+            source_plane = has_windows ? 0 : plane_of(source.given);
+            source.wanted = source_plane ? source.given : source.given.channels_last(dtype);
+            windows.position_bytes = source.given.channels * bytes_of(dtype);
             std::copy_n(source.given.sizes, 3, windows.source);
-            std::copy_n(result.given.sizes, 3, windows.result);
+            std::copy_n(result.sizes, 3, windows.result);
         }
 
         Rows rows() const {
-            return {result.given.count * result.given.positions(), source.wanted.dtype,
-                    is_pointwise ? nullptr : &windows};
+            return {result.count * result.positions(), source.wanted.dtype,
+                    has_windows ? &windows : nullptr, source_plane, plane_of(result)};
         }
-        int64_t copy_bytes() const {
-            return source.copy_bytes() + residual.copy_bytes() + result.copy_bytes();
-        }
+        int64_t copy_bytes() const { return source.copy_bytes() + residual.copy_bytes(); }
         int threads_to_copy(const Frame &frame) const {
             return threads_for(copy_bytes() / 4, frame.threads);
         }
 
-        bool is_pointwise;
-        Layouts result, source, residual;
+        Images result;
+        Layouts source, residual;
         Windows windows;
+        bool has_windows;
+        int64_t source_plane;
     };
 
     Images images(const Frame &frame, int slot) const {
         return {frame.shape(slot), spec_.rank, dtype_};
     }
 
-    // Whether each window is one position of the input.
-    bool is_pointwise() const {
-        for (int dim = 0; dim < 3; ++dim)
-            if (spec_.window[dim] != 1 || spec_.pad_before[dim] != 0) return false;
-        return true;
-    }
-
-    // The positions that such windows read.
-    Images sampled(const Frame &frame) const {
-        Images source = images(frame, source_slot);
+    // Keeps just the positions that windows of one tap read. False, with nothing changed, if some
+    // read padding, or if they lie apart but can be listed in place.
+    bool sample(Images &source, const Images &result) const {
+        Images sampled = source;
         for (int dim = 0; dim < 3; ++dim) {
-            source.sizes[dim] = pieces(source.sizes[dim], spec_.strides[dim]);
-            source.strides[dim] *= spec_.strides[dim];
+            sampled.sizes[dim] = pieces(source.sizes[dim], spec_.strides[dim]);
+            sampled.strides[dim] *= spec_.strides[dim];
+            if (spec_.pad_before[dim] || sampled.sizes[dim] != result.sizes[dim]) return false;
         }
-        return source;
+        if (sampled.positions() < source.positions() &&
+            source.lies_like(source.channels_last(multiplier_->window_dtype())))
+            return false;
+        source = sampled;
+        return true;
     }
 
     pc_convolution spec_;
     pc_dtype dtype_;
     std::unique_ptr<Multiplier> multiplier_;
+    std::vector<float> zeros_;
+    bool is_pointwise_ = false; // or else every call has windows
 };
 
 } // namespace

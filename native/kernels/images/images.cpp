@@ -8,16 +8,21 @@ constexpr int64_t tile_side = 64;
 
 Tile transposed(const Tile &tile) { return {tile.data, tile.stride, tile.pitch, tile.dtype}; }
 
+} // namespace
+
 void copy_tile(Tile from, Tile to, Extent extent) {
     if (to.stride != bytes_of(to.dtype) && to.pitch == bytes_of(to.dtype))
         return copy_tile(transposed(from), transposed(to), {extent.columns, extent.rows});
     if (to.has_rows_of(PC_FLOAT32)) return gather(from, to, extent);
     alignas(64) float floats[tile_side * tile_side];
-    gather(from, dense_tile(floats, extent), extent);
-    scatter(dense_tile(floats, extent), to, extent);
+    for (int64_t row = 0; row < extent.rows; row += tile_side)
+        for (int64_t column = 0; column < extent.columns; column += tile_side) {
+            const Extent part{std::min(tile_side, extent.rows - row),
+                              std::min(tile_side, extent.columns - column)};
+            gather(from.corner(row, column), dense_tile(floats, part), part);
+            scatter(dense_tile(floats, part), to.corner(row, column), part);
+        }
 }
-
-} // namespace
 
 Images::Images(const Shape &shape, int rank, pc_dtype dtype) : dtype(dtype) {
     const int channel_dim = shape.rank - rank - 1;
@@ -37,6 +42,13 @@ Images Images::channels_last(pc_dtype wanted) const {
         dense.strides[dim] = dense.image_stride;
         dense.image_stride *= sizes[dim];
     }
+    return dense;
+}
+
+Images Images::channels_first() const {
+    Images dense = channels_last(dtype);
+    dense.channel_stride = positions();
+    for (int64_t &stride : dense.strides) stride /= channels;
     return dense;
 }
 

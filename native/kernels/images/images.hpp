@@ -20,12 +20,30 @@ struct Images {
 
     // The same sizes, dense and channels-last.
     Images channels_last(pc_dtype dtype) const;
+    Images channels_first() const;
     bool lies_like(const Images &other) const;
 
     pc_dtype dtype;
     int64_t count = 1, channels, sizes[3] = {1, 1, 1};
     int64_t image_stride = 0, channel_stride, strides[3] = {};
 };
+
+// Copies between any two floating tiles.
+void copy_tile(Tile from, Tile to, Extent extent);
+
+// For `rows` positions from `first` on, counted across dense images that have their channels first.
+// Calls body(tile, done, rows) for those in each image, as a tile of positions by channels.
+template <typename Body>
+void for_each_image(char *images, pc_dtype dtype, int64_t channels, int64_t plane, int64_t first,
+                    int64_t rows, Body body) {
+    const int64_t bytes = bytes_of(dtype);
+    for (int64_t done = 0, count; done < rows; done += count) {
+        const int64_t image = (first + done) / plane, position = (first + done) % plane;
+        count = std::min(rows - done, plane - position);
+        char *const data = images + (image * channels * plane + position) * bytes;
+        body(Tile{data, bytes, plane * bytes, dtype}, done, count);
+    }
+}
 
 // Copies between two layouts of the same sizes.
 void copy_images(char *from, const Images &source, char *to, const Images &result, int threads,

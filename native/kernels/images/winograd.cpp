@@ -88,9 +88,9 @@ Vector transform_output(const float *from, int64_t plane, int64_t columns, float
 class Transforms {
   public:
     Transforms(const Matrix &matrix, const Finish &finish, const Frame &frame, const Rows &rows)
-        : matrix_(matrix), finish_(finish), windows_(*rows.windows), channels_(matrix.inner / taps),
-          groups_(pieces(matrix.columns, group_columns)), down_(pieces(windows_.result[1], 2)),
-          across_(pieces(windows_.result[2], 2)),
+        : matrix_(matrix), finish_(finish), windows_(*rows.windows), plane_(rows.result_plane),
+          channels_(matrix.inner / taps), groups_(pieces(matrix.columns, group_columns)),
+          down_(pieces(windows_.result[1], 2)), across_(pieces(windows_.result[2], 2)),
           tiles_(rows.count / windows_.result[1] / windows_.result[2] * down_ * across_),
           threads_(rows.count * matrix.columns * matrix.inner < least_for_threads ? 1
                                                                                   : frame.threads) {
@@ -168,6 +168,7 @@ class Transforms {
         strip.pitch = 4 * channels_;
         strip.lines = channels_;
         strip.panel_bytes = channels_ * line_bytes;
+        strip.columns = int(extent.columns);
         strip.panels = int(pieces(extent.columns, panel_columns));
         for (int64_t plane = 0; plane < planes; ++plane) {
             int64_t strips = pieces(extent.rows, Math::most_rows);
@@ -201,7 +202,7 @@ class Transforms {
             const Extent extent{std::min(2 * count, width - x), columns.size()};
             for (int64_t line = 0; line < std::min<int64_t>(2, height - y); ++line)
                 finish_(frame, {(image * height + y + line) * width + x, columns.begin, extent,
-                                dense_tile(lines[line], {extent.rows, group_columns})});
+                                dense_tile(lines[line], {extent.rows, group_columns}), plane_});
         }
         frame.repair_unless(!any(any_nan != 0));
     }
@@ -209,7 +210,7 @@ class Transforms {
     Matrix matrix_;
     const Finish &finish_;
     const Windows &windows_;
-    int64_t channels_, groups_, down_, across_, tiles_;
+    int64_t plane_, channels_, groups_, down_, across_, tiles_;
     int threads_;
     int64_t chunk_, filter_plane_, input_plane_, product_plane_;
 };

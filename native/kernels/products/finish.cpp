@@ -1,5 +1,6 @@
 #include "kernels/products/finish.hpp"
 
+#include "kernels/images/images.hpp"
 #include "kernels/rows/functions.hpp"
 
 namespace primcache::PC_ISA {
@@ -9,20 +10,32 @@ template <typename Function>
 [[gnu::flatten]] void map(Function function, Tile from, Tile to, Extent extent) {
     for (int64_t row = 0; row < extent.rows; ++row)
         for_each_vector(extent.columns, [&](int64_t column, int count) {
-            write(to, row, column, function(read(from, row, column, lanes)), count);
+            write(to, row, column, function(read(from, row, column, count)), count);
         });
 }
 
-// `bias` and `residual` have rows of `dtype`, or no data. `to` has rows of `to_dtype`.
+// All have rows of one dtype, or no data.
+struct Terms {
+    Tile bias, scale, residual;
+    float low, high;
+};
+
 template <pc_dtype dtype, pc_dtype to_dtype>
-[[gnu::flatten]] void add_terms(Tile sums, Tile bias, Tile residual, Tile to, Extent extent) {
+[[gnu::flatten]] void add_terms(Tile sums, Terms terms, Tile to, Extent extent) {
+    const auto term = [](const char *row, int64_t column, int count) {
+        return read_adjacent<dtype>(row + column * bytes_of(dtype), count);
+    };
     for (int64_t row = 0; row < extent.rows; ++row)
         for_each_vector(extent.columns, [&](int64_t column, int count) {
-            const int64_t offset = column * bytes_of(dtype);
             Vector x = read(sums, row, column, lanes);
-            if (bias.data) x += read_adjacent<dtype>(bias.data + offset, count);
-            if (residual.data) x += read_adjacent<dtype>(residual.row(row) + offset, count);
-            write_adjacent<to_dtype>(to.row(row) + column * bytes_of(to_dtype), x, count);
+            if (terms.scale.data)
+                x = fused(x, term(terms.scale.data, column, count),
+                          term(terms.bias.data, column, count));
+            else if (terms.bias.data)
+                x += term(terms.bias.data, column, count);
+            if (terms.residual.data) x += term(terms.residual.row(row), column, count);
+            write_adjacent<to_dtype>(to.row(row) + column * bytes_of(to_dtype),
+                                     clip(x, terms.low, terms.high), count);
         });
 }
 
@@ -35,10 +48,16 @@ Finish::Finish(const pc_finish &spec, int64_t columns) : spec_(spec), columns_(c
             map(function, from, to, extent);
         };
     };
-    if (!name.empty()) activate_ = with_function(name, spec.parameters, over_tiles, over_tiles);
+    if (name == "relu")
+        low_ = 0;
+    else if (name == "clip")
+        low_ = spec.parameters[0], high_ = spec.parameters[1];
+    else if (!name.empty())
+        activate_ = with_function(name, spec.parameters, over_tiles, over_tiles);
 }
 
 void Finish::prefetch(const Frame &frame, const Patch &patch) const {
+    if (patch.plane) return;
     const int64_t size = bytes_of(spec_.dtype);
     for (const pc_place place : {spec_.residual, spec_.result})
         if (const char *const whole = frame.at(place))
@@ -52,14 +71,36 @@ void Finish::operator()(const Frame &frame, const Patch &patch) const {
         const Tile whole = dense_rows(frame.at(place), spec_.dtype, columns_);
         return whole.data ? whole.corner(row, patch.column) : whole;
     };
-    const Tile bias = tile(spec_.bias, 0), residual = tile(spec_.residual, patch.row);
+    const Terms terms{tile(spec_.bias, 0), spec_.has_scale ? tile(spec_.bias, 1) : Tile{},
+                      tile(spec_.residual, patch.row), low_, high_};
     const Tile result = tile(spec_.result, patch.row), &sums = patch.sums;
     with_constant(spec_.dtype, [&](auto dtype) {
-        if (!activate_) return add_terms<dtype, dtype>(sums, bias, residual, result, patch.extent);
-        add_terms<dtype, PC_FLOAT32>(sums, bias, residual, sums, patch.extent);
-        activate_(sums, dtype == PC_FLOAT32 ? result : sums, patch.extent);
-        if (dtype != PC_FLOAT32) scatter(sums, result, patch.extent);
+        if (!activate_ && !patch.plane)
+            return add_terms<dtype, dtype>(sums, terms, result, patch.extent);
+        add_terms<dtype, PC_FLOAT32>(sums, terms, sums, patch.extent);
+        const bool is_last = can_end_in_registers(patch);
+        if (activate_) activate_(sums, is_last ? result : sums, patch.extent);
+        if (!is_last)
+            patch.plane ? write_planes(frame, patch) : scatter(sums, result, patch.extent);
     });
+}
+
+void Finish::after_ending(const Frame &frame, const Patch &patch) const {
+    if (!activate_) return;
+    const Tile result =
+        dense_rows(frame.at(spec_.result), PC_FLOAT32, columns_).corner(patch.row, patch.column);
+    activate_(result, result, patch.extent);
+}
+
+// A few channels at a time, since planes a power of two apart compete for one set of the cache.
+void Finish::write_planes(const Frame &frame, const Patch &patch) const {
+    for_each_image(frame.at(spec_.result), spec_.dtype, columns_, patch.plane, patch.row,
+                   patch.extent.rows, [&](const Tile &planes, int64_t done, int64_t rows) {
+                       for_each_vector(patch.extent.columns, [&](int64_t column, int count) {
+                           copy_tile(patch.sums.corner(done, column),
+                                     planes.corner(0, patch.column + column), {rows, count});
+                       });
+                   });
 }
 
 } // namespace primcache::PC_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/quantize.hpp"
+#include "kernels/products/finish.hpp"
 
 namespace primcache::PC_ISA {
 
@@ -24,6 +25,13 @@ struct Strip {
     // Weights that are needed later, and the bytes of each panel to fetch for a line that is read.
     const char *ahead;
     int64_t pace;
+
+    // Where rows are lists of segments: the lines in each, those of the first that are done
+    // already, and the bytes to add to their addresses.
+    int64_t segment_lines, skipped_lines, offset;
+
+    int columns;          // whose sums are wanted
+    const Ending *ending; // if there is one, it takes those, which are whole vectors
 
     // For int8 only.
     const char *scales;
@@ -124,63 +132,97 @@ constexpr int panels_at_once(int rows) {
 }
 
 // Sets the sums of `panels` panels from `first` on. Past the strip's last panel, it repeats that.
-template <typename Math, int rows, int panels>
+// A lone panel may be cut to a `width` of fewer vectors.
+template <typename Math, bool is_listed, int rows, int panels, int width = panel_vectors>
 [[gnu::flatten]] void multiply_panels(const Strip &strip, int first) {
-    constexpr int vectors = panels * panel_vectors;
+    constexpr int vectors = panels * width;
     const int64_t lines = strip.lines, pitch = strip.pitch, pace = strip.pace;
     const int last_panel = strip.panels - 1;
     const auto panel = [=](int index) { return std::min(first + index, last_panel); };
     const char *weights[panels];
     unrolled<panels>([&](int p) { weights[p] = strip.weights + panel(p) * strip.panel_bytes; });
-    const char *const inputs = strip.inputs;
+    const char *list = strip.inputs;
     int64_t ahead = strip.ahead - strip.weights;
 
     typename Math::Sum sums[rows][vectors];
     unrolled<rows * vectors>([&](int i) { sums[i / vectors][i % vectors] = typename Math::Sum{}; });
+    int64_t skipped = strip.skipped_lines;
+    for (int64_t line = 0; line < lines; skipped = 0, list += sizeof list) {
+        const int64_t end =
+            is_listed ? std::min(lines, line + strip.segment_lines - skipped) : lines;
+        const int64_t offset = strip.offset + 4 * Math::parts * (skipped - line);
+        const char *inputs[rows];
+        unrolled<rows>([&](int row) {
+            inputs[row] = list + row * pitch;
+            if (is_listed) inputs[row] = load<const char *>(inputs[row]);
+        });
 #pragma GCC unroll 2
-    for (int64_t line = 0; line < lines; ++line, ahead += pace) {
-        // Not in a lambda, whose calls GCC would drop for having no effect.
+        for (; line < end; ++line, ahead += pace) {
+            // Not in a lambda, whose calls GCC would drop for having no effect.
 #pragma GCC unroll 4
-        for (int p = 0; p < panels; ++p) __builtin_prefetch(weights[p] + ahead, 0, 2);
-        unrolled<Math::parts * panels>([&](int i) {
-            const int part = i / panels, p = i % panels;
-            // Unless the address is hidden, GCC keeps a line in registers that the sums need.
-            const char *from = weights[p] + line * line_bytes;
-            if (part > 0) asm("" : "+r"(from));
-            decltype(Math::weights(from, 0, 0)) loaded[panel_vectors];
-            unrolled<panel_vectors>([&](int v) { loaded[v] = Math::weights(from, part, v); });
-            unrolled<rows>([&](int row) {
-                const auto input =
-                    Math::input(inputs + row * pitch + 4 * (line * Math::parts + part));
-                unrolled<panel_vectors>([&](int v) {
-                    auto &sum = sums[row][p * panel_vectors + v];
-                    sum = Math::add(sum, input, loaded[v]);
+            for (int p = 0; p < panels; ++p) __builtin_prefetch(weights[p] + ahead, 0, 2);
+            unrolled<Math::parts * panels>([&](int i) {
+                const int part = i / panels, p = i % panels;
+                // Unless the address is hidden, GCC keeps a line in registers that the sums need.
+                const char *from = weights[p] + line * line_bytes;
+                if (part > 0) asm("" : "+r"(from));
+                decltype(Math::weights(from, 0, 0)) loaded[width];
+                unrolled<width>([&](int v) { loaded[v] = Math::weights(from, part, v); });
+                const int64_t at = (is_listed ? offset : 0) + 4 * (line * Math::parts + part);
+                unrolled<rows>([&](int row) {
+                    const auto input = Math::input(inputs[row] + at);
+                    unrolled<width>([&](int v) {
+                        auto &sum = sums[row][p * width + v];
+                        sum = Math::add(sum, input, loaded[v]);
+                    });
                 });
             });
-        });
+        }
     }
     float *const corner = strip.sums + first * panel_columns;
     const Strip ends = strip; // which no store can be taken to change
+    // A copy, or else GCC keeps the sums in memory all along.
+    Vector totals[vectors][rows];
     unrolled<rows * vectors>([&](int i) {
         const int row = i / vectors, v = i % vectors;
-        const int column = panel(v / panel_vectors) * panel_columns + v % panel_vectors * lanes;
-        float *const to = corner + row * group_columns + v * lanes;
+        const int column = panel(v / width) * panel_columns + v % width * lanes;
         const Vector sum = Math::value(sums[row][v], ends, row, column);
-        store(to, ends.is_sequel ? load(to) + sum : sum);
+        totals[v][row] =
+            ends.is_sequel ? load(corner + row * group_columns + v * lanes) + sum : sum;
+    });
+    if constexpr (Math::input_dtype == PC_FLOAT32)
+        if (ends.ending) {
+            const Ending ending = *ends.ending;
+            const int64_t column = first * panel_columns;
+            for (int v = 0; v < vectors && column + v * lanes < ends.columns; ++v)
+                ending.write(0, rows, column + v * lanes, lanes, totals[v]);
+            return;
+        }
+    unrolled<rows * vectors>([&](int i) {
+        store(corner + i / vectors * group_columns + i % vectors * lanes,
+              totals[i % vectors][i / vectors]);
     });
 }
 
 // Sets the sums of a strip of `count` rows, from 1 to Math::most_rows.
-template <typename Math, int rows = Math::most_rows> void multiply(const Strip &strip, int count) {
+template <typename Math, bool is_listed = false, int rows = Math::most_rows>
+void multiply(const Strip &strip, int count) {
     if constexpr (rows > 1)
-        if (count < rows) return multiply<Math, rows - 1>(strip, count);
+        if (count < rows) return multiply<Math, is_listed, rows - 1>(strip, count);
     constexpr int panels = panels_at_once(rows);
     int first = 0;
+    // Half a panel, as at the end of 8 or 24 outputs, takes two thirds of the time.
+    if constexpr (lanes == 8 && rows >= 5 && std::is_same_v<Math, Widening<PC_FLOAT32>>)
+        if (strip.columns <= strip.panels * panel_columns - lanes) {
+            for (; first + 1 < strip.panels; ++first)
+                multiply_panels<Math, is_listed, rows, 1>(strip, first);
+            return multiply_panels<Math, is_listed, rows, 1, 1>(strip, first);
+        }
     for (; 2 * (strip.panels - first) > panels; first += panels)
-        multiply_panels<Math, rows, panels>(strip, first);
+        multiply_panels<Math, is_listed, rows, panels>(strip, first);
     // A narrow matrix would spend half of its time on the repeats of its last panel.
     if constexpr (panels > 1)
-        if (first < strip.panels) multiply_panels<Math, rows, panels / 2>(strip, first);
+        if (first < strip.panels) multiply_panels<Math, is_listed, rows, panels / 2>(strip, first);
 }
 
 } // namespace primcache::PC_ISA

@@ -1,8 +1,12 @@
-// Rows may first be prepared: widened to float32, rotated and quantised, or copied from windows. A
-// piece of work is then a band of rows by a group of columns, multiplied a strip at a time.
+// Rows may first be prepared: widened to float32, rotated and quantised, transposed, or listed or
+// copied from windows. A piece of work is then a band of rows by a group of columns, multiplied a
+// strip at a time.
 #include "kernels/products/product.hpp"
 
+#include <numeric>
+
 #include "kernels/builds.hpp"
+#include "kernels/images/images.hpp"
 #include "kernels/products/loops.hpp"
 
 namespace primcache::PC_ISA {
@@ -27,6 +31,7 @@ constexpr int64_t pieces_per_thread = 6;
 // One call's division of the work.
 template <typename Math> class Multiplication {
     static constexpr bool is_int8 = Math::input_dtype == PC_UINT8;
+    static constexpr int64_t line_inputs = 4 * Math::parts; // in bytes
 
   public:
     Multiplication(const Matrix &matrix, const Finish &finish, const Frame &frame,
@@ -37,24 +42,37 @@ template <typename Math> class Multiplication {
         const int64_t rows = rows_, inner = matrix_.inner;
         const int64_t work = (rows + cost_of_fetching) * matrix_.columns * inner;
         threads_ = work < least_for_threads ? 1 : frame.threads;
+        const Windows *const windows = given.windows;
+        filters_ = windows ? windows->filter.groups : 1;
         prepares_ = given.dtype != Math::input_dtype ||
-                    inner * bytes_of(given.dtype) != row_bytes() || given.windows || kept_;
+                    inner * bytes_of(given.dtype) != row_bytes() || windows || given.source_plane ||
+                    kept_;
+        // A line of weights can't span two segments.
+        const bool lists = windows && windows->segment_bytes() % line_inputs == 0;
+        segment_lines_ = lists ? windows->segment_bytes() / line_inputs : 0;
+        const int64_t prepared = lists ? windows->list_bytes() : filters_ * row_bytes();
         // An odd number of cache lines keeps a strip's rows in different sets of the cache.
-        pitch_ = prepares_ ? (pieces(row_bytes(), 64) | 1) * 64 : row_bytes();
+        pitch_ = prepares_ ? (pieces(prepared, 64) | 1) * 64 : row_bytes();
 
+        const int64_t read = pitch_ + (lists ? 2 * windows->group_bytes() : 0);
         const int64_t fitting =
-            std::clamp(band_bytes / std::max<int64_t>(pitch_, 1), least_band_rows, most_band_rows);
-        const int64_t panels = std::max<int64_t>(matrix_.panels(), 1);
+            std::clamp(band_bytes / std::max<int64_t>(read, 1), least_band_rows, most_band_rows);
+        // A filter's outputs may start and end inside a panel.
+        outputs_ = matrix_.columns / filters_;
+        const int64_t lead = filters_ > 1 ? panel_columns - std::gcd(outputs_, panel_columns) : 0;
+        const int64_t filter_panels = pieces(lead + outputs_, panel_columns);
+        const int64_t panels = std::max<int64_t>(filters_ * filter_panels, 1);
         const int64_t bands = std::max(pieces(rows, fitting), pieces(threads_, panels));
         band_rows_ = rounded_up(std::max<int64_t>(pieces(rows, bands), 1), Math::most_rows);
         bands_ = pieces(rows, band_rows_);
         panels_ = group_panels;
         while (panels_ > panels_at_once(int(std::min<int64_t>(rows, Math::most_rows))) &&
-               threads_ > 1 && bands_ * pieces(panels, panels_) < pieces_per_thread * threads_)
+               threads_ > 1 &&
+               bands_ * filters_ * pieces(filter_panels, panels_) < pieces_per_thread * threads_)
             panels_ /= 2;
-        groups_ = pieces(matrix_.panels(), panels_);
-        prepares_together_ =
-            prepares_ && threads_ > 1 && bands_ < 2 * threads_ && rows * inner > few_elements;
+        groups_ = filters_ * pieces(filter_panels, panels_);
+        prepares_together_ = prepares_ && !lists && threads_ > 1 && bands_ < 2 * threads_ &&
+                             rows * inner > few_elements;
     }
 
     Needs needs() const {
@@ -66,9 +84,10 @@ template <typename Math> class Multiplication {
 
     void run(const Frame &frame, Team &team) const {
         Worker worker = worker_for(frame, team.worker(threads_));
+        const int64_t unit = given_.source_plane ? lanes : 1;
         if (prepares_together_)
-            team.for_each_range(rows_, threads_, [&](int64_t row, int64_t end) {
-                for (; row < end; ++row) prepare(frame, worker, row);
+            team.for_each_range(pieces(rows_, unit), threads_, [&](int64_t begin, int64_t end) {
+                prepare(frame, worker, begin * unit, std::min(rows_, end * unit));
             });
         team.for_each(bands_ * groups_, threads_,
                       [&](int64_t piece, int64_t next) { run_piece(frame, worker, piece, next); });
@@ -87,8 +106,9 @@ template <typename Math> class Multiplication {
         int64_t end;
     };
 
-    int64_t row_bytes() const { return 4 * Math::parts * matrix_.lines(); }
-    int64_t sums_bytes() const { return 4 * band_rows_ * group_columns; }
+    int64_t row_bytes() const { return line_inputs * matrix_.lines(); }
+    // A patch that starts inside a vector is read to beyond its last row's end.
+    int64_t sums_bytes() const { return 4 * band_rows_ * group_columns + 64; }
     int64_t own_bytes() const { return sums_bytes() + (is_int8 ? 4 * row_bytes() : 0); }
     int64_t bytes_for(int64_t rows) const {
         return rounded_up(rows * (pitch_ + sizeof(Scale)), 64);
@@ -104,18 +124,34 @@ template <typename Math> class Multiplication {
         return {rows, rows + band_rows_ * pitch_, sums, spare, 0, 0};
     }
 
-    void prepare(const Frame &frame, const Worker &worker, int64_t row) const {
+    void prepare(const Frame &frame, const Worker &worker, int64_t begin, int64_t end) const {
+        char *const from = frame.slots[0], *const to =
+                                               worker.inputs + (begin - worker.begin) * pitch_;
+        if (segment_lines_) return given_.windows->list(from, begin, end, to, pitch_);
+        if (given_.windows) return given_.windows->copy(from, begin, end, to, pitch_, row_bytes());
+        if (!given_.source_plane) {
+            for (int64_t row = begin; row < end; ++row) prepare_row(frame, worker, row);
+            return;
+        }
+        const Tile rows{to, pitch_, bytes_of(Math::input_dtype), Math::input_dtype};
+        for_each_image(from, given_.dtype, matrix_.inner, given_.source_plane, begin, end - begin,
+                       [&](const Tile &planes, int64_t done, int64_t count) {
+                           copy_tile(planes, rows.corner(done, 0), {count, matrix_.inner});
+                       });
+        for (int64_t row = 0; row < end - begin; ++row)
+            std::fill(rows.at(row, matrix_.inner), rows.row(row) + row_bytes(), 0);
+    }
+
+    void prepare_row(const Frame &frame, const Worker &worker, int64_t row) const {
         const int64_t inner = matrix_.inner, index = row - worker.begin;
         char *const to = worker.inputs + index * pitch_;
         const int64_t bytes = inner * bytes_of(given_.dtype);
-        char *const from = frame.slots[0] + (given_.windows ? 0 : place_of(row) * bytes);
+        char *const from = frame.slots[0] + place_of(row) * bytes;
         if constexpr (is_int8) {
             const Scale scale = quantize_row(from, given_.dtype, inner, worker.spare, to);
             std::memcpy(worker.scales + index * sizeof scale, &scale, sizeof scale);
         } else {
-            if (given_.windows)
-                given_.windows->copy(from, row, to);
-            else if (given_.dtype == Math::input_dtype)
+            if (given_.dtype == Math::input_dtype)
                 std::memcpy(to, from, bytes);
             else
                 gather(dense_rows(from, given_.dtype, inner), dense_tile(to, {1, inner}),
@@ -139,58 +175,95 @@ template <typename Math> class Multiplication {
         }
     }
 
+    // The panels that a piece multiplies by, and the columns among them that are its filter's.
+    struct Group {
+        int64_t filter, panel, column, end;
+    };
+    Group group_of(int64_t piece) const {
+        const int64_t index = piece % groups_, each = groups_ / filters_, filter = index / each;
+        const int64_t panel = filter * outputs_ / panel_columns + index % each * panels_;
+        return {filter, panel, std::max(filter * outputs_, panel * panel_columns),
+                std::min((filter + 1) * outputs_, (panel + panels_) * panel_columns)};
+    }
+
     void run_piece(const Frame &frame, Worker &worker, int64_t piece, int64_t next) const {
         const int64_t begin = piece / groups_ * band_rows_;
         const int64_t end = std::min(rows_, begin + band_rows_);
         if (begin < worker.begin || end > worker.end) {
             worker.begin = begin;
             worker.end = end;
-            for (int64_t row = begin; row < end; ++row) prepare(frame, worker, row);
+            prepare(frame, worker, begin, end);
         }
 
-        const int64_t column = piece % groups_ * panels_ * panel_columns, lines = matrix_.lines();
-        const int64_t columns = std::min(panels_ * panel_columns, matrix_.columns - column);
+        const Group group = group_of(piece);
+        const int64_t column = group.column, columns = group.end - column, lines = matrix_.lines();
+        const int64_t lead = column - group.panel * panel_columns;
+        if (columns <= 0) return;
         const char *const tail = frame.slots[1] + matrix_.tail();
-        const auto weights_of = [&](int64_t some_piece) {
-            return frame.slots[1] + some_piece % groups_ * panels_ * matrix_.panel_bytes();
+        const auto weights_of = [&](int64_t panel) {
+            return frame.slots[1] + panel * matrix_.panel_bytes();
         };
+        const auto patch_of = [&](int64_t row, int64_t rows, float *sums) {
+            const Tile tile = dense_tile(sums + lead, {rows, group_columns});
+            return Patch{row, column, {rows, columns}, tile, given_.result_plane};
+        };
+        const Patch band = patch_of(begin, end - begin, worker.sums);
+        const bool ends_in_registers = Math::input_dtype == PC_FLOAT32 && !kept_ && lines > 0 &&
+                                       lead == 0 && columns % lanes == 0 &&
+                                       finish_.can_end_in_registers(band);
         Strip strip = {};
         strip.pitch = pitch_;
         if constexpr (is_int8) strip.factors = tail + matrix_.factor(column);
         strip.panel_bytes = matrix_.panel_bytes();
-        strip.panels = int(pieces(columns, panel_columns));
+        strip.panels = int(pieces(lead + columns, panel_columns));
+        strip.columns = int(lead + columns);
+        strip.segment_lines = segment_lines_;
+        if (segment_lines_) strip.offset = group.filter * given_.windows->group_bytes();
         for (int64_t line = 0; line == 0 || line < lines; line += span_) {
             const bool is_last = line + span_ >= lines;
-            strip.weights = weights_of(piece) + line * line_bytes;
+            strip.weights = weights_of(group.panel) + line * line_bytes;
             strip.lines = std::min(span_, lines - line);
             strip.is_sequel = line > 0;
+            if (segment_lines_) strip.skipped_lines = line % segment_lines_;
+            const int64_t start = segment_lines_ ? line / segment_lines_ * sizeof(char *)
+                                                 : group.filter * row_bytes() + line_inputs * line;
             if constexpr (is_int8) strip.totals = tail + matrix_.total(line / span_, column);
 
             // Each strip fetches its part of what comes next, so that memory is never idle. A lone
             // strip keeps it busy enough, and would only be slowed.
             int64_t strips = pieces(end - begin, Math::most_rows);
-            strip.ahead = is_last ? weights_of(next) : strip.weights + span_ * line_bytes;
+            strip.ahead =
+                is_last ? weights_of(group_of(next).panel) : strip.weights + span_ * line_bytes;
             strip.pace = strips > 1 ? pieces(line_bytes, strips) : 0;
 
             // Strips are of nearly equal height, because a low one is slower for each of its rows.
             for (int64_t row = begin; row < end; --strips) {
                 const int rows = int(pieces(end - row, strips));
                 const int64_t index = row - worker.begin;
-                strip.inputs = worker.inputs + index * pitch_ + 4 * Math::parts * line;
-                strip.sums = worker.sums + (span_ < lines ? row - begin : 0) * group_columns;
+                strip.inputs = worker.inputs + index * pitch_ + start;
+                strip.sums =
+                    worker.sums + (span_ < lines || band.plane ? row - begin : 0) * group_columns;
                 if constexpr (is_int8) strip.scales = worker.scales + index * sizeof(Scale);
-                const Patch patch{
-                    row, column, {rows, columns}, dense_tile(strip.sums, {rows, group_columns})};
-                if (is_last)
+                const Patch patch = patch_of(row, rows, strip.sums);
+                const bool finishes = is_last && !band.plane;
+                Ending ending;
+                if (finishes && ends_in_registers)
+                    strip.ending = &(ending = finish_.ending(frame, row, column));
+                if (finishes)
                     for_each_part(patch, [&](const Patch &part) { finish_.prefetch(frame, part); });
-                multiply<Math>(strip, rows);
-                if (is_last && is_int8)
+                segment_lines_ ? multiply<Math, !is_int8>(strip, rows)
+                               : multiply<Math>(strip, rows);
+                if (finishes && is_int8)
                     apply_exponents(patch, strip.scales, tail + matrix_.exponent(column));
-                if (is_last) for_each_part(patch, [&](const Patch &part) { finish_(frame, part); });
+                if (strip.ending)
+                    finish_.after_ending(frame, patch);
+                else if (finishes)
+                    for_each_part(patch, [&](const Patch &part) { finish_(frame, part); });
                 strip.ahead += strip.lines * strip.pace;
                 row += rows;
             }
         }
+        if (band.plane) finish_(frame, band);
     }
 
     Matrix matrix_;
@@ -199,7 +272,10 @@ template <typename Math> class Multiplication {
     const Kept *kept_;
     int64_t rows_;
     int64_t span_;
-    int64_t panels_; // in a group
+    int64_t filters_;       // a convolution's groups, each with inputs of its own
+    int64_t outputs_;       // of each
+    int64_t segment_lines_; // or 0 unless the prepared rows are lists
+    int64_t panels_;        // in a group
     int64_t groups_;
     int threads_;
     bool prepares_;          // or else the source's rows serve as they are

@@ -10,8 +10,10 @@ namespace primcache::PC_ISA {
 struct Rows {
     int64_t count;
     pc_dtype dtype;
-    const Windows *windows =
-        nullptr; // if there are any, each gives a row. Otherwise rows are dense
+    // If there are any, each gives a row. Otherwise rows are dense.
+    const Windows *windows = nullptr;
+    // The positions in an image, for a source or a result that has its channels first.
+    int64_t source_plane = 0, result_plane = 0;
 };
 
 class Multiplier {

@@ -177,6 +177,7 @@ class Finish(NamedTuple):
     residual: Place
     function: str
     parameters: tuple[float, ...]
+    has_scale: bool = False
 
 
 class Product(NamedTuple):
@@ -192,7 +193,14 @@ class Convolution(NamedTuple):
     strides: Dims
     dilations: Dims
     pad_before: Dims
+    groups: int
     by_winograd: bool
+
+
+class Recurrence(NamedTuple):
+    matrix: Matrix
+    is_lstm: bool
+    directions: int
 
 
 class Quantize(NamedTuple):
@@ -214,6 +222,6 @@ class Rescale(NamedTuple):
 
 
 _Move = Copy | Concatenate | IndexCopy | Fill | Mask | Convert | Pack
-_Product = Product | Convolution | Quantize | Rescale | Attention
+_Product = Product | Convolution | Recurrence | Quantize | Rescale | Attention
 _Rows = Softmax | Rotary | Pointwise | Moments | LayerNorm | RmsNorm | GroupNorm
 Step = Onednn | CheckMoments | _Move | _Product | _Rows

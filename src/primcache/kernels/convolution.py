@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from primcache.core.collector import Steps
 from primcache.core.dtypes import DType
+from primcache.core.errors import require
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Dims, Meta, channels_last_order, coalesce
 from primcache.core.operator import Packed, Solution, Stage
@@ -104,6 +105,8 @@ class Convolution(NamedTuple):
     activation: Function
     """The epilogue's, as our own kernels name it."""
     residual: Meta | None
+    has_scale: bool = False
+    """Whether the bias has a second row, with a factor for each output's sums."""
 
     @property
     def family(self) -> object:
@@ -126,6 +129,7 @@ class Convolution(NamedTuple):
         format: WeightFormat | None = None,
     ) -> Solution:
         """`add_core` takes the places of a channels-last input, result and residual."""
+        require(not self.has_scale, "oneDNN takes no scale for each output")
         steps = Steps()
         source = steps.slot(0, self.sampled or self.reads)
         if self.sampled:

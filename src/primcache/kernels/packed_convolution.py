@@ -26,13 +26,15 @@ def _solve(problem: Convolution, uses_dot: bool = False, by_winograd: bool = Fal
     def in_3d(values: Dims, missing: int = 1) -> Dims:
         return (missing, missing, *values)[-3:]
 
+    finish = problem.epilogue.finish(filter.dtype, problem.activation)
     step = steps.Convolution(
-        steps.Product(matrix, problem.epilogue.finish(filter.dtype, problem.activation), uses_dot),
+        steps.Product(matrix, finish._replace(has_scale=problem.has_scale), uses_dot),
         len(window),
         in_3d(tuple(window)),
         in_3d(filter.strides),
         in_3d(filter.dilations),
         in_3d(filter.pad_before, 0),
+        filter.groups,
         by_winograd,
     )
     _, _, bias_stage, residual_stage = problem.stages

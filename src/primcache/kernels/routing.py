@@ -29,6 +29,7 @@ from primcache.kernels import (
     per_channel,
     pointwise,
     products,
+    recurrent,
     resampling,
     rms_norm,
     rotary,
@@ -83,11 +84,11 @@ def _is_packed(problem: Any) -> bool:
     return isinstance(getattr(problem, "weight", None), Packed)
 
 
-def _has_windows_to_copy(problem: Convolution) -> bool:
-    """With few outputs, copying a window takes longer than all of oneDNN's float32 kernel."""
-    filter = problem.filter
-    is_worth_it = filter.weight_shape[0] >= 32 or stored_dtype(problem) in HALVES
-    return filter.is_pointwise or (filter.groups == 1 and is_worth_it)
+def _fills_vectors(problem: Convolution) -> bool:
+    """Other small groups would leave most of each of our vectors unused."""
+    (outputs, channels, *_), groups = problem.filter.weight_shape, problem.filter.groups
+    each = outputs // groups
+    return groups == 1 or each >= 8 or (each == channels and each in (1, 2, 4))
 
 
 def _suits_winograd(problem: Convolution) -> bool:
@@ -107,7 +108,8 @@ _INT8 = Condition("an int8 weight", lambda it: stored_dtype(it) == INT8)
 _BFLOAT16 = Condition("all bfloat16", lambda it: it.result.dtype == stored_dtype(it) == BFLOAT16)
 _FLOAT16 = Condition("all float16", lambda it: it.result.dtype == stored_dtype(it) == FLOAT16)
 _16_BITS = Condition("a 16-bit weight", lambda it: stored_dtype(it) in HALVES)
-_DENSE = Condition("1x1, or ungrouped and 16-bit or of 32 outputs up", _has_windows_to_copy)
+_FULL = Condition("ungrouped, depthwise or 8 outputs a group up", _fills_vectors)
+_SCALED = Condition("a scale for each output", lambda it: it.has_scale)
 _3X3 = Condition("3x3 at stride 1, with 64 to 256 channels", _suits_winograd)
 _OWN_MOMENTS = Condition("no running statistics", lambda it: isinstance(it, group_norm.GroupNorm))
 _BY_CHANNEL = Condition("any other", lambda it: isinstance(it, per_channel.PerChannel))
@@ -139,14 +141,16 @@ TABLE: tuple[Row, ...] = (
     Row("products", _ANY, None, products.ONEDNN),
     #
     Row("convolutions", _BFLOAT16, "AMX", direct.ONEDNN),
-    Row("convolutions", _OF_MODEL & _BFLOAT16 & _DENSE, "AVX512-BF16", packed_convolution.BY_DOT),
+    Row("convolutions", _OF_MODEL & _BFLOAT16 & _FULL, "AVX512-BF16", packed_convolution.BY_DOT),
     Row("convolutions", _OF_MODEL & _3X3, "AVX2", packed_convolution.WINOGRAD),
-    Row("convolutions", _OF_MODEL & _DENSE, "AVX2", packed_convolution.PRODUCT),
+    Row("convolutions", _OF_MODEL & _FULL, "AVX2", packed_convolution.PRODUCT),
+    Row("convolutions", _OF_MODEL & _SCALED, None, packed_convolution.PRODUCT),
     Row("convolutions", _BFLOAT16, "oneDNN's bfloat16", direct.ONEDNN),
     Row("convolutions", _FLOAT16, "oneDNN's float16", direct.ONEDNN),
     Row("convolutions", _16_BITS, None, widened(direct.ONEDNN)),
     Row("convolutions", _ANY, None, direct.ONEDNN),
     #
+    Row("recurrence", _ANY, None, recurrent.OURS),
     Row("transposed convolutions", _OF_MODEL, "AVX2", transposed.OURS),
     Row("transposed convolutions", _ANY, None, transposed.ONEDNN),
     Row("pooling and interpolate", _ANY, None, resampling.OURS),

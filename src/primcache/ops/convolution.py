@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,17 @@ from primcache.pytorch.packing import PackedWeight
 from primcache.pytorch.tensors import dtype_of, empty
 
 
+class Sides(NamedTuple):
+    """Padding that a model's layer has taken in, which may differ before and after."""
+
+    before: Sequence[int]
+    after: Sequence[int]
+
+
+_SIDES = "sides"
+"""As `named_padding`, says that `padding` has all that comes before, and then all that is after."""
+
+
 def _each(rank: int, values: Sequence[int]) -> Dims:
     """A parameter's value in each spatial dimension."""
     return tuple(values) * rank if len(values) == 1 else tuple(values)
@@ -50,6 +61,8 @@ def _filter(
     rank = len(weight_shape) - 2
     stride, padding, dilation = (_each(rank, values) for values in (stride, padding, dilation))
     before = after = padding
+    if named_padding == _SIDES:
+        before, after = padding[:rank], padding[rank:]
     if named_padding == "same":
         totals = [(size - 1) * gap for size, gap in zip(weight_shape[2:], dilation, strict=False)]
         before = tuple(total // 2 for total in totals)
@@ -59,12 +72,17 @@ def _filter(
 
 def _require_valid(filter: Filter, shape: Dims, named_padding: str | None) -> None:
     rank = len(shape) - 2
-    lengths = {len(filter.strides), len(filter.pad_before), len(filter.dilations)}
+    lengths = {*map(len, (filter.strides, filter.pad_before, filter.pad_after, filter.dilations))}
     require(lengths == {rank}, "a parameter has the wrong length")
     steps = (*filter.strides, *filter.dilations, filter.groups)
-    require(min(steps) > 0 and min(filter.pad_before) >= 0, "a parameter is out of range")
-    require(max(*steps, *filter.pad_after) < 2**20, "a parameter is beyond oneDNN")
-    is_known = named_padding in (None, "valid") or (
+    require(
+        min(steps) > 0 and min(*filter.pad_before, *filter.pad_after) >= 0,
+        "a parameter is out of range",
+    )
+    require(
+        max(*steps, *filter.pad_before, *filter.pad_after) < 2**20, "a parameter is beyond oneDNN"
+    )
+    is_known = named_padding in (None, "valid", _SIDES) or (
         named_padding == "same" and max(filter.strides) == 1
     )
     require(is_known, "torch doesn't take this padding")
@@ -83,7 +101,8 @@ def eager_order(source: Meta, weight: Meta, filter: Filter, extra: Dims | None =
     rank = len(source.shape)
     # torch reads only the metadata, so the memory behind these is never touched.
     tensors = [empty(source), empty(weight)]
-    stride, padding, dilation = filter.strides, filter.pad_after, filter.dilations
+    stride, dilation = filter.strides, filter.dilations
+    padding = tuple(map(max, filter.pad_before, filter.pad_after))
     if rank == 3:
         if not tensors[0].is_contiguous():
             tensors[0] = empty(Meta.dense(source.shape, source.dtype))
@@ -117,9 +136,13 @@ def _problem(
         source = Meta((1, *given.shape), (given.shape[0] * given.strides[0], *given.strides), dtype)
     filter = _filter(values.shape, dtype, *attributes[:-1])
     _require_valid(filter, source.shape, named_padding=attributes[2])
-    bias_stage = None
+    bias_stage, has_scale = None, False
     if isinstance(bias, Meta):
-        require(bias.shape == values.shape[:1], "the bias is not one value for each output")
+        is_of_model = isinstance(weight, Packed) and weight.of_model
+        has_scale = is_of_model and bias.shape == (2, values.shape[0])
+        require(
+            has_scale or bias.shape == values.shape[:1], "the bias is not one value for each output"
+        )
         bias_stage = stage_unless_matching(bias, Meta.dense(bias.shape, dtype))
 
     def as_given(meta: Meta) -> Meta:
@@ -153,6 +176,7 @@ def _problem(
         threads,
         fusion.function_of(attributes[-1]),
         None if residual is None else arguments.tensor(residual),
+        has_scale,
     )
 
 
@@ -171,8 +195,18 @@ def _operator(rank: int) -> Operator:
         stride, padding, named_padding, dilation, groups, activation = rest
         # Under vmap, torch takes the rank from the length of these.
         stride, padding, dilation = [_each(rank, values) for values in (stride, padding, dilation)]
-        padding = padding if named_padding is None else named_padding
-        product = function(input, weight, bias, stride, padding, dilation, groups)
+        if named_padding == _SIDES and len(padding) == 2 * rank:
+            pairs = zip(padding[:rank][::-1], padding[rank:][::-1], strict=True)
+            input = F.pad(input, [amount for pair in pairs for amount in pair])
+            padding = (0,) * rank
+        elif named_padding is not None:
+            padding = named_padding
+        if bias is not None and bias.shape == (2, weight.shape[0]):
+            shift, scale = bias.reshape(2, -1, *[1] * rank)
+            sums = function(input, weight, None, stride, padding, dilation, groups)
+            product = sums * scale + shift
+        else:
+            product = function(input, weight, bias, stride, padding, dilation, groups)
         return fusion.finish(product, residual, activation)
 
     def backward(gradient: Tensor, saved: Saved) -> tuple[Tensor | None, ...]:
@@ -243,10 +277,13 @@ class ConvolutionFunction(Protocol):
 
 def attributes_of(stride: Any, padding: Any, dilation: Any, groups: int) -> tuple[Any, ...]:
     """The operator's attributes, less the activation, for torch's arguments."""
+    name = padding if isinstance(padding, str) else None
+    if isinstance(padding, Sides):
+        name, padding = _SIDES, (*padding.before, *padding.after)
     return (
         integers("stride", stride),
         (0,) if isinstance(padding, str) else integers("padding", padding),
-        padding if isinstance(padding, str) else None,
+        name,
         integers("dilation", dilation),
         integer("groups", groups),
     )
@@ -265,6 +302,8 @@ def _function(op: Operator) -> ConvolutionFunction:
         activation: str | None = None,
         residual: Array | None = None,
     ) -> Kind:
+        if getattr(bias, "ndim", 1) == 2:  # which is a shift and a scale in a model's layer
+            raise RuntimeError(f"{op.name}: expected a bias of 1 dimension, got one of 2")
         attributes = attributes_of(stride, padding, dilation, groups)
         return fusion.call_fused(op, (input, weight, bias), attributes, activation, residual)
 

@@ -14,6 +14,7 @@ from primcache.ops import (
     per_channel,
     pooling,
     products,
+    recurrent,
     softmax,
     transposed,
 )
@@ -31,6 +32,7 @@ _FAMILIES = (
     transposed,
     per_channel,
     decoder,
+    recurrent,
 )
 
 OPERATORS: dict[str, Operator] = {op.name: op for family in _FAMILIES for op in family.OPERATORS}

@@ -200,6 +200,10 @@ def graph_breaks() -> list[GraphBreak]:
     return [*map(_as_graph_break, dynamo.utils.graph_break_reasons)] if dynamo else []
 
 
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def count_dynamo_graphs() -> int:
     """All that Dynamo has handed to any backend."""
     dynamo = sys.modules.get("torch._dynamo")

@@ -9,6 +9,7 @@ from primcache.models.layers import (
     linear,
     norm,
     pooling,
+    recurrent,
     transformer,
 )
 from primcache.models.layers.layer import Layer
@@ -22,6 +23,7 @@ _KINDS = (
     activations,
     arithmetic,
     decoder,
+    recurrent,
     transformer,
 )
 

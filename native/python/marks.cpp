@@ -58,6 +58,10 @@ bool Marks::is_marked(Storage storage) const {
            load<bool>(storage, fields_.is_checked);
 }
 
+bool Marks::has_materializer(Storage storage) const {
+    return load<Materializer>(storage, fields_.materializer) != nullptr;
+}
+
 void Marks::mark(Storage storage) {
     if (!storage || is_marked(storage)) return;
     if (const auto found = spells_.find(storage); found != spells_.end()) {

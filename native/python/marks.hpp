@@ -47,6 +47,8 @@ class Marks {
     // Null for a tensor that has none.
     Storage storage_of(PyObject *tensor) const;
     bool is_marked(Storage storage) const;
+    // A mark, or torch's own for copying on write.
+    bool has_materializer(Storage storage) const;
     void mark(Storage storage);
     // Of a storage that is marked.
     std::shared_ptr<const Spell> spell_of(Storage storage);

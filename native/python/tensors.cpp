@@ -140,8 +140,9 @@ bool Torch::read_only_view(PyObject *tensor, View &view) const {
 }
 
 bool Torch::view_for_reading(PyObject *tensor, View &view) const {
+    const Storage storage = marks.storage_of(tensor);
     const bool minds_writes =
-        marks.is_marked(marks.storage_of(tensor)) || is_true(is_copy_on_write_(tensor));
+        storage ? marks.has_materializer(storage) : is_true(is_copy_on_write_(tensor));
     return minds_writes ? read_only_view(tensor, view) : export_view(tensor, view);
 }
 

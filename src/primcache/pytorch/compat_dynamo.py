@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, utils
@@ -16,18 +16,12 @@ lock = convert_frame.compile_lock
 """Dynamo traces on one thread at a time."""
 
 
-class Trace(NamedTuple):
-    holds: Callable[[Mapping[str, Any]], bool]
-    """Checks the guards on the traced function's arguments, by name."""
-    run: Callable[..., Any]
-    """Takes the same arguments in order, and makes the function's changes to Python's objects."""
-
-
 def trace(
     function: Any, arguments: tuple[Any, ...], backend: Callable[..., Any], open_numbers: str
-) -> Trace:
+) -> tuple[Callable[[Mapping[str, Any]], bool], Callable[..., Any]]:
     """Traces a function of no globals as one graph, with every size left open. Runs none of it.
 
+    Gives the check of its guards, which takes the arguments by name, and what to call in its place.
     Nothing enters Dynamo's own cache, so its limit on graphs doesn't apply. `open_numbers` is a
     pattern for the integers that are left open although a module holds them.
     """
@@ -53,7 +47,7 @@ def trace(
             with tracing(TracingContext(graph.fake_mode)):
                 namespace[graph.backend_id] = backend(graph.graph_module, graph.example_inputs)
         guards = output.build_guards(function.__code__).guard_manager
-    return Trace(guards.check, types.FunctionType(output.bytecode, namespace))
+    return guards.check, types.FunctionType(output.bytecode, namespace)
 
 
 def lift_limit_on_graphs() -> None:

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +19,18 @@ from primcache.models.explaining.ledger import now
 from primcache.observe.calls import is_library
 from primcache.pytorch import compat
 
-if TYPE_CHECKING:
-    from primcache.pytorch.compat_dynamo import Trace
-
 Forward = Callable[..., Any]
 
 MOST_TRACES = 24
 """That one block may ask for. Past it, a guard is likely to fail on every call."""
 _KEPT_FOR_A_CLASS = 64
+
+
+class Trace(NamedTuple):
+    holds: Callable[[Mapping[str, Any]], bool]
+    run: Forward
+    forwards: Sequence[tuple[Any, Forward]]
+    """Of the classes in the block. Dynamo has no guard against a patch of these."""
 
 
 @dataclass
@@ -111,7 +115,11 @@ class _Obstacle:
 def _first_that_holds(traces: Sequence[Trace], given: Mapping[str, Any]) -> Trace | None:
     for trace in traces:
         if trace.holds(given):
-            return trace
+            for kind, forward in trace.forwards:
+                if kind.forward is not forward:
+                    break
+            else:
+                return trace
     return None
 
 
@@ -136,11 +144,13 @@ def _find(module: nn.Module, block: Block, given: Mapping[str, Any]) -> Trace | 
         if trace := _first_that_holds(tuple(known.traces), given):  # another thread was faster
             return trace
         try:
-            trace = compat_dynamo.trace(
+            holds, run = compat_dynamo.trace(
                 _call, tuple(given.values()), backend.lower, caches.OPEN_NUMBERS
             )
         except Exception as error:  # whatever Dynamo can't follow, eager still can
             return _Obstacle(_describe(error), spares_parts=True, kind=kind)
+        kinds = {getattr(it, "_primcache_original", type(it)) for it in module.modules()}
+        trace = Trace(holds, run, [(kind, kind.forward) for kind in kinds])
         block.made += 1
         known.traces.appendleft(trace)
     return trace

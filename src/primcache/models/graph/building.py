@@ -28,6 +28,7 @@ from primcache.models.graph.sizes import SYMBOLIC, Sizes
 from primcache.models.layers import LAYERS
 from primcache.models.registry import Source
 from primcache.ops.decoder import CAT
+from primcache.pytorch.tensors import dtype_of
 
 _kinds = itertools.count()
 
@@ -162,8 +163,7 @@ class Builder:
     def _derived(self, source: Source) -> tuple[Any, Any]:
         parts: Any = {part: [*map(self._index_of, getattr(source, part))] for part in _PARTS}
         weight, bias = self._append(source._replace(**parts)), self._append(_Bias())
-        stored = nodes.form(source.parameters[0])
-        assert stored is not None
+        stored = _traced(source.parameters[0])
         return _Weight(weight, stored), StandIn(bias) if source.derivation.bias else None
 
     def _operand(self, operand: Any) -> int:
@@ -307,10 +307,15 @@ class _Weight(NamedTuple):
         return self.values.shape
 
 
-def _order(node: Node) -> Dims:
+def _traced(node: Node) -> Meta:
+    """Unlike `nodes.form`, this takes a frozen weight and any dtype."""
     value = example(node)
     shape, strides = (tuple(map(nodes.hint, it)) for it in (value.shape, value.stride()))
-    return Meta(shape, strides, None).order  # type: ignore[arg-type]
+    return Meta(shape, strides, dtype_of(value.dtype))
+
+
+def _order(node: Node) -> Dims:
+    return _traced(node).order
 
 
 def _inverse(order: Dims) -> Dims:

@@ -114,6 +114,43 @@ def test_a_transformers_model_is_filled_on_the_meta_device(path, kind):
     assert not any(event.pack_ms for event in recording.events if event.impl == "primcache:int8")
 
 
+@pytest.mark.heavy
+def test_a_compiled_model_is_loaded_compiled(path):
+    model = architectures.build("llama", tie_word_embeddings=True)
+    primcache.optimize(model, precision="int8", freeze=True, compile=True)
+    expected = model(TOKENS).logits
+    loaded = reloaded(model, path, on_meta(type(model), copy.deepcopy(model.config)))
+    assert options_of(loaded) == options_of(model)
+    assert options_of(loaded)["compile"]
+    assert torch.equal(loaded(TOKENS).logits, expected)
+    # A model that has run its programs takes other weights too.
+    other = architectures.build("llama", tie_word_embeddings=True)
+    other.model.layers[0].mlp.up_proj.weight.neg_()
+    primcache.optimize(other, precision="int8", freeze=True, compile=True)
+    assert torch.equal(reloaded(other, path, loaded)(TOKENS).logits, other(TOKENS).logits)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.ConvTranspose1d(16, 32, 4, 2, groups=2),
+        lambda: nn.utils.weight_norm(nn.Conv1d(16, 32, 3)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 32, 3)),
+        lambda: nn.LSTM(16, 16, 2),
+        lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
+    ],
+)
+def test_each_kind_of_layer_keeps_its_bits(path, make, precision):
+    def whole():
+        return nn.Sequential(nn.Linear(16, 16), make())
+
+    model = primcache.optimize(whole().eval(), precision=precision, freeze=True)
+    loaded, input = reloaded(model, path, on_meta(whole)), torch.randn(2, 16, 16)
+    torch.testing.assert_close(loaded(input), model(input), rtol=0, atol=0)
+
+
 def test_layouts_and_special_values_are_kept(path):
     def make():
         model = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.ConvTranspose2d(32, 3, 2))

@@ -23,6 +23,7 @@ from primcache.core.dtypes import FLOATS
 from primcache.core.layout import Meta
 from primcache.models import modules, registry, stored_file
 from primcache.models.frozen import Contents, FrozenWeight, contents_of
+from primcache.models.layers import weight_norm
 from primcache.models.optimization import Model, optimize, options_of
 from primcache.observe.text import printable
 from primcache.pytorch.packing import check_precision
@@ -202,7 +203,8 @@ def _compare_modules(model: nn.Module, stored: Mapping[str, Mapping[str, Any]]) 
                 _differ(f"the model's {fact} {value} for the module {name!r}", theirs[fact])
     for name, module in model.named_modules():
         for attribute, value in vars(module).items():
-            if isinstance(value, Tensor) and value.is_meta:
+            is_recomputed = hasattr(module, f"{attribute}_v")  # by the hook of weight norm
+            if isinstance(value, Tensor) and value.is_meta and not is_recomputed:
                 raise ValueError(
                     f"expected only parameters and buffers on the meta device, got the attribute "
                     f"{attribute!r} of {name!r}: make it a buffer, or make the model on the CPU"
@@ -247,6 +249,8 @@ def _install(model: nn.Module, tensors: Mapping[str, Tensor], options: dict[str,
     """Only `optimize` can still refuse, and all is then put back."""
     with ExitStack() as undo:
         for module in model.modules():
+            is_taken = isinstance(module, modules.Optimized) and bool(modules.storage_of(module))
+            undo.callback(weight_norm.adapt_hook, module, is_taken)
             undo.callback(setattr, module, "__class__", type(module))
             tables = [each for each in vars(module).values() if isinstance(each, dict)]
             for table in (vars(module), *tables):

@@ -53,11 +53,10 @@ def sdist(repository, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def wheel(sdist, tmp_path_factory):
-    """Built as pip builds it to install the sdist. The short form compiles nothing else."""
+def wheel(repository, tmp_path_factory):
+    """What `make wheel` gives, by way of an sdist. The short form compiles nothing else."""
     folder = tmp_path_factory.mktemp("wheel")
-    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "-w", folder]
-    subprocess.run([*command, sdist], check=True)
+    subprocess.run([sys.executable, repository / "scripts/build_wheel.py", folder], check=True)
     (path,) = folder.iterdir()
     return path
 

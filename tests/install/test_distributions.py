@@ -1,13 +1,17 @@
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import primcache
+from primcache.core import settings
 
 SOFTMAX = """
 import json, torch, primcache
@@ -56,6 +60,17 @@ def test_an_install_runs_both_kernels_and_spares_another_libdnnl(source, environ
     assert list(environment.glob("lib/libdnnl*")) == [another]
 
 
+def test_the_wheel_serves_a_model_with_no_compiler_on_the_path(wheel, environment, monkeypatch):
+    shutil.copy(Path(__file__).with_name("serve.py"), "serve.py")
+    monkeypatch.setenv("PATH", str(environment / "bin"))
+    for variable in ("CC", "CXX"):
+        monkeypatch.delenv(variable, raising=False)
+    install(environment, "--only-binary", ":all:", wheel)
+    subprocess.run(["primcache", "doctor"], check=True)
+    run = ["primcache", "run", "--fail-on", "fallback", "--", "python", "serve.py"]
+    assert subprocess.check_output(run, text=True).startswith(str(environment))
+
+
 def test_an_install_into_a_target_folder_has_its_library(wheel, tmp_path):
     # With --target, pip would install torch again. The other packages are this environment's.
     command = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, wheel]
@@ -71,8 +86,12 @@ def test_pip_resolves_a_git_url(repository, environment):
     assert f"Would install primcache-{primcache.__version__}" in output
 
 
-def test_one_wheel_serves_every_python(wheel):
-    assert wheel.name.startswith(f"primcache-{primcache.__version__}-cp310-abi3-")
+def test_one_wheel_serves_every_python_and_instruction_set(wheel):
+    assert re.match(rf"primcache-{primcache.__version__}-cp310-abi3-manylinux_2_\d+_", wheel.name)
+    with zipfile.ZipFile(wheel) as archive:
+        extension = archive.read("primcache/_native.abi3.so")
+    # Each build's steps have their names, with its namespace, in their type information.
+    assert all(f"N9primcache{len(isa)}{isa}".encode() in extension for isa in settings.ISAS)
 
 
 def test_the_wheel_holds_the_package_and_no_more(wheel, repository):

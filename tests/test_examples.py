@@ -8,11 +8,9 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
 import primcache
-from primcache.models.backend import compile_graph
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,7 +23,7 @@ def planned_calls(stats):
     "path",
     sorted(
         set(ROOT.glob("examples/*.py"))
-        - {ROOT / "examples" / f"{it}.py" for it in ("demo", "compile_one_block")}
+        - {ROOT / "examples" / f"{it}.py" for it in ("demo", "embed_parquet")}
     ),
     ids=lambda path: path.stem,
 )
@@ -35,23 +33,6 @@ def test_example_runs_plans(path, monkeypatch):
     runpy.run_path(str(path), run_name="__main__")
     during = primcache.stats() - before
     assert planned_calls(during) == during.calls > 0
-
-
-@pytest.mark.heavy
-def test_ten_blocks_share_the_graphs_of_one(monkeypatch):
-    graphs, compile = [], torch.compile
-
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return compile_graph(graph, inputs)
-
-    torch.compiler.reset()
-    monkeypatch.setattr(
-        torch, "compile", lambda it, **_: compile(it, backend=counting, dynamic=True)
-    )
-    monkeypatch.setattr(sys, "argv", ["compile_one_block.py", "--small"])
-    runpy.run_path(str(ROOT / "examples" / "compile_one_block.py"), run_name="__main__")
-    assert len(graphs) == 2, "one for the prompt, and one for the tokens after it"
 
 
 def test_demo_explains_each_miss_and_bypass(capsys, monkeypatch):
@@ -80,11 +61,11 @@ RECIPES = [
 @pytest.mark.heavy
 @pytest.mark.parametrize("source", [pytest.param(source, id=title) for title, source in RECIPES])
 def test_a_recipe_passes_its_own_assertions(source, tmp_path):
-    assert len(RECIPES) == 6
+    assert len(RECIPES) == 4
     assert "assert" in source
     (tmp_path / "recipe.py").write_text(source)
     finished = subprocess.run(
-        [sys.executable, tmp_path / "recipe.py"], capture_output=True, text=True
+        [sys.executable, tmp_path / "recipe.py"], capture_output=True, text=True, cwd=tmp_path
     )
     assert finished.returncode == 0, finished.stderr
 

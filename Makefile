@@ -51,7 +51,7 @@ ONE_FILE := test-sweep test-memory test-huge test-stress test-exit test-allocati
 ROBUSTNESS := test-sanitizers test-heavy test-install test-onednn313 test-threads test-lowest
 ROBUSTNESS += test-isa $(ONE_FILE)
 
-.PHONY: setup demo test bench lint robustness test-torch clean $(ROBUSTNESS)
+.PHONY: setup demo test bench lint robustness test-torch test-ray wheel clean $(ROBUSTNESS)
 
 setup: $(DEV)
 
@@ -66,6 +66,9 @@ test: $(DEV)
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench
+
+wheel: $(DEV)
+	$(BIN)/python scripts/build_wheel.py dist
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -130,13 +133,18 @@ $(ONE_FILE): test-%: $(DEV)
 test-install: $(DEV)
 	$(PASSIVE) $(PYTEST) $(FORM) tests/install
 
+# Ray is large and slow to start, so this is no part of `robustness`.
+test-ray: $(DEV)
+	$(BIN)/python $(INSTALL) --editable '.[ray]'
+	$(PASSIVE) $(PYTEST) tests/robustness/test_ray.py
+
 # Other versions go in a folder ahead of the environment's. One build of the extension serves all.
 LOWEST := build/lowest
 USE_OF_DEPENDENCIES := tests/cli/test_doctor.py tests/cli/test_report.py tests/testing \
 	tests/report/test_rendering.py tests/test_first_use.py tests/test_metrics.py \
 	tests/report/test_untidy_logs.py tests/report/test_cluster_logs.py \
 	tests/core/test_cache_model.py tests/core/test_hard_overlaps.py \
-	tests/ops/test_pointwise_refusals.py tests/accuracy/test_runs.py
+	tests/ops/test_pointwise_refusals.py tests/accuracy/test_runs.py tests/models/test_damaged_files.py
 
 test-lowest: $(LOWEST)/.installed
 	PYTHONPATH=$(abspath $(LOWEST)) $(BIN)/python tests/install/lowest.py --check

@@ -10,6 +10,8 @@
 #include <xmmintrin.h>
 #endif
 
+#include "runtime/crowding.hpp"
+
 namespace primcache {
 namespace {
 
@@ -34,6 +36,16 @@ void Team::gather(int threads, const std::function<void(Team &)> &work) {
     std::unique_ptr<Counter[]> many;
     if (threads >= usual_counters) many.reset(new Counter[threads + 1]);
     Counter *const counters = many ? many.get() : usual;
+    thread_local Crowding crowding;
+    const auto start = Crowding::Clock::now();
+    if (crowding.is_crowded(start)) {
+        // As if the others were late: the pieces are the same, and so are the bits.
+        Team team;
+        team.size_ = threads;
+        team.counters_ = counters;
+        return work(team);
+    }
+    Crowding::Clock::duration worked{};
     // torch.set_flush_denormal reaches one thread alone, and no result may depend on which it is.
     const unsigned callers_mode = rounding_mode();
 #pragma omp parallel num_threads(threads)
@@ -44,9 +56,13 @@ void Team::gather(int threads, const std::function<void(Team &)> &work) {
         team.thread_ = omp_get_thread_num();
         team.size_ = omp_get_num_threads();
         team.counters_ = counters;
+        const auto begun = Crowding::Clock::now();
         work(team);
+        if (team.leads()) worked = Crowding::Clock::now() - begun;
         if (own_mode != callers_mode) set_rounding_mode(own_mode);
     }
+    const auto end = Crowding::Clock::now();
+    crowding.note(end, end - start - worked, worked * (threads - 1));
 }
 
 void Team::begin(int64_t turns) {

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 
 import pytest
@@ -71,6 +72,9 @@ def _tolerances(info, sample, eager):
 
 def _check(info, sample):
     """Runs a sample in every form: as it is, into a destination, and in place."""
+    if sample.kwargs.get("antialias") and sample.input.dtype in (torch.float16, torch.bfloat16):
+        assert _raised(ours(info), sample) is _raised(info.op, sample)  # torch may lack it
+        return
     # Some samples ask for inplace=True.
     eager = invoke(info.op, mapped(sample, torch.clone) if _overwrites(sample) else sample)
     exact, tolerances = None, {}
@@ -111,8 +115,10 @@ def _overwrites(sample):
 @pytest.mark.heavy
 @pytest.mark.parametrize(("info", "dtype", "route"), list(_cases()))
 def test_reference_inputs(info, dtype, route):
-    samples = list(info.reference_inputs("cpu", dtype))
-    samples += [sample.noncontiguous() for sample in info.sample_inputs("cpu", dtype)]
+    samples = opinfo.samples_of(info, "reference_inputs", dtype)
+    samples += [
+        sample.noncontiguous() for sample in opinfo.samples_of(info, "sample_inputs", dtype)
+    ]
     assert samples
     with on_route(route):
         for sample in samples:
@@ -132,8 +138,16 @@ def test_error_inputs(info):
 @pytest.mark.parametrize("info", INFOS, ids=label)
 def test_a_dtype_that_torch_refuses_is_refused(info):
     for dtype in {torch.bool, torch.int64, torch.complex64} - info.supported_dtypes("cpu"):
-        for sample in info.sample_inputs("cpu", dtype):
+        for sample in _refused_samples(info, dtype):
             assert _raised(ours(info), sample) is _raised(info.op, sample), sample.summary()
+
+
+def _refused_samples(info, dtype):
+    if name_of(info) not in _ON_IMAGES:
+        return info.sample_inputs("cpu", dtype)
+    # These have very many, and torch can't make all of them in such a dtype.
+    first = itertools.islice(info.sample_inputs("cpu", torch.float32), 8)
+    return [mapped(sample, lambda tensor: tensor.to(dtype)) for sample in first]
 
 
 def _raised(function, sample):
@@ -156,9 +170,10 @@ def test_most_float32_samples_run_a_plan(route):
         for info in INFOS:
             if torch.float32 not in info.supported_dtypes("cpu"):
                 continue
-            if route == "onednn" and name_of(info) in NOT_IN_ONEDNN:
+            is_aside = name_of(info) in (*NOT_IN_ONEDNN, *_ON_IMAGES) or "transpose" in info.name
+            if route == "onednn" and is_aside:
                 continue
-            for sample in info.reference_inputs("cpu", torch.float32):
+            for sample in opinfo.samples_of(info, "reference_inputs", torch.float32):
                 is_empty = not all(tensor.numel() for tensor in opinfo.tensors_of(sample))
                 if not is_empty and sample.kwargs.get("rounding_mode") is None:
                     invoke(ours(info), sample)

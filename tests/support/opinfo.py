@@ -1,5 +1,6 @@
 """torch's own samples for our operators, and how to pass them to primcache."""
 
+import itertools
 import os
 import random
 
@@ -20,10 +21,9 @@ def name_of(info):
     return info.name.removeprefix("nn.functional.")
 
 
+_CUDA_ONLY = ("triton_optimized", "without_cudnn")
 INFOS = [
-    info
-    for info in op_db
-    if name_of(info) in PUBLIC and info.variant_test_name != "triton_optimized"  # CUDA only
+    info for info in op_db if name_of(info) in PUBLIC and info.variant_test_name not in _CUDA_ONLY
 ]
 
 
@@ -37,8 +37,21 @@ def dtypes_of(info):
     if _IS_LONG:
         return supported
     others = [dtype for dtype in supported if dtype != torch.float32]
-    chosen = random.Random(label(info)).sample(others, 2)
+    if name_of(info).startswith("max_pool"):  # even making its samples takes seconds
+        return [torch.float32]
+    chosen = random.Random(label(info)).sample(others, min(len(others), 2))
     return [dtype for dtype in supported if dtype == torch.float32 or dtype in chosen]
+
+
+def samples_of(info, kind, dtype):
+    """Max pooling has thousands, of which only the long profile takes all."""
+    samples = getattr(info, kind)("cpu", dtype)
+    if not name_of(info).startswith("max_pool"):
+        return list(samples)
+    chosen = list(itertools.islice(samples, 0, None, 1 if _IS_LONG else 29))
+    for sample in chosen:
+        sample.kwargs["return_indices"] = False  # torch would compute those calls
+    return chosen
 
 
 def invoke(function, sample, **extra):

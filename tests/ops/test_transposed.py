@@ -48,7 +48,7 @@ def as_a_models(input, weight, bias, options):
     matrix = transposed.as_matrix(weight)
     packed = PackedWeight(lambda: matrix, meta_of(matrix), of_model=True)
     usual = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
-    attributes = *transposed.attributes_of(**usual | options), *transposed.form_of(weight)
+    attributes = *transposed.attributes_of(**usual | options), *transposed.form_of(meta_of(weight))
     op = transposed.OF_MATRICES[weight.dim() - 3]
     return transposed.call_cast(op, (input, packed, bias), attributes)
 

@@ -130,10 +130,10 @@ def as_pictures(images: Meta) -> Meta:
 
 def shape_of(name: str, value: Any) -> Sequence[int]:
     """Of a tensor or another array."""
-    given = value if isinstance(value, torch.Tensor) else as_tensor(name, value)
-    if not isinstance(given, torch.Tensor):
+    given = value if hasattr(value, "shape") else as_tensor(name, value)
+    if not hasattr(given, "shape"):
         raise TypeError(f"{name}: expected a tensor or an array, got {type(value).__name__}")
-    return given.shape
+    return given.shape  # type: ignore[no-any-return]
 
 
 def published(function: _Function, name: str, doc: str) -> _Function:

@@ -29,16 +29,20 @@ _TORCH_FUSES = (
 """Whether torch's loops round a product and a sum once, which can move a position."""
 
 
+def modes_of(rank: int) -> tuple[str, ...]:
+    """Those that have a kernel, in so many spatial dimensions."""
+    return *_NEAREST, "area", _LINEAR[rank - 1]
+
+
 def _problem(threads: int, input: Operand, *attributes: Any) -> Resampling:
     sizes, factors, mode, align_corners, recomputes, antialias = attributes
     source = arguments.tensor(input)
     arguments.require_floating(source.dtype)
     rank = len(source.shape) - 2
     require(rank in (1, 2, 3), "the input has the wrong rank")
-    is_linear = mode == _LINEAR[rank - 1]
-    require(is_linear or mode in (*_NEAREST, "area"), f"no kernel has the mode {mode!r}")
+    require(mode in modes_of(rank), f"no kernel has the mode {mode!r}")
     require(not antialias, "no kernel antialiases")
-    require(is_linear or align_corners is None, "this mode has no corners to align")
+    require(mode in _LINEAR or align_corners is None, "this mode has no corners to align")
     has_one = factors is not None if sizes is None else factors is None and not recomputes
     require(has_one and len(sizes or factors or ()) == rank, "the sizes don't suit the input")
     if not source.numel:

@@ -25,7 +25,6 @@ from primcache.ops.normalization import suggested_order
 from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.compat import is_any_autocast_enabled
 from primcache.pytorch.dispatch import call
-from primcache.pytorch.tensors import meta_of
 
 
 def _problem(
@@ -111,10 +110,9 @@ def as_matrix(weight: Tensor) -> Tensor:
     return weight.movedim(1, -1).flatten(1).T.contiguous()
 
 
-def form_of(weight: Tensor) -> tuple[Dims, bool]:
+def form_of(weight: Meta) -> tuple[Dims, bool]:
     """What `as_matrix` loses: the window, and whether torch takes the weight for channels-last."""
-    meta = meta_of(weight)
-    return meta.shape[2:], suggested_order(arguments.as_pictures(meta)) is not None
+    return weight.shape[2:], suggested_order(arguments.as_pictures(weight)) is not None
 
 
 def _of_matrix(op: Operator) -> Operator:

@@ -1,45 +1,149 @@
-"""Max pooling in a compiled model that needs no gradient."""
+"""Pooling, interpolation, and the mean over an image's positions."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from primcache.core.dtypes import FLOAT32
-from primcache.core.layout import Dims
-from primcache.core.operator import Call
+from primcache.core.operator import Call, Operator
 from primcache.models.graph import nodes
+from primcache.models.layers.images import where_faster
 from primcache.models.layers.layer import Layer
+from primcache.ops import interpolation, pooling
 from primcache.ops.arguments import integers
-from primcache.ops.pooling import MAX_POOLS
-from primcache.pytorch.dispatch import call
+from primcache.ops.interpolation import INTERPOLATE, interpolate
+
+_WINDOW = {"stride": None, "padding": 0}
+_MAXIMUM = {**_WINDOW, "dilation": 1, "ceil_mode": False}
+_AVERAGE = {**_WINDOW, "ceil_mode": False, "count_include_pad": True, "divisor_override": None}
+_INTERPOLATION = {
+    "size": None,
+    "scale_factor": None,
+    "mode": "nearest",
+    "align_corners": None,
+    "recompute_scale_factor": None,
+}
+_LEAST_TO_POOL, _LEAST_TO_INTERPOLATE = 2**19, 2**17
 
 
-def max_pool(input: Tensor, window: Dims, stride: Dims, padding: Dims) -> Tensor:
-    """``max_pool2d``."""
-    return call(*_call(None, input, window, stride, padding))
+def _maximum(_: int, __: Any, *given: Any) -> tuple[Any, ...]:
+    return *pooling.window_of(*given[:3]), integers("dilation", given[3]), given[4]
 
 
-def _call(_: None, input: Tensor, *geometry: Dims) -> Call:
-    return MAX_POOLS[1], (input,), (*geometry, (1,), False)
+def _average(_: int, __: Any, *given: Any) -> tuple[Any, ...]:
+    return *pooling.window_of(*given[:3]), *given[3:]
 
 
-def _lower(node: Node) -> None:
-    if node.target is not F.max_pool2d or nodes.example(node).requires_grad:
+def _adaptive(rank: int, input: Any, output_size: Any) -> tuple[Any, ...]:
+    return (pooling.sizes_of(rank, input, output_size),)
+
+
+def _has_only_numbers(node: Node, input: Node) -> bool:
+    return [*filter(nodes.is_tensor, node.all_input_nodes)] == [input]
+
+
+def _pool(
+    op: Operator, cls: str, defaults: Mapping[str, Any], attributes: Callable[..., Any]
+) -> Layer:
+    """Its function takes the operator's attributes as torch does, and a module has their names."""
+    rank, function, names = int(op.name[-2]), getattr(pooling, op.name), [*op.attributes]
+
+    def forward(module: Any, input: Tensor) -> Tensor | None:
+        given = [getattr(module, name, None) for name in names]
+        # torch's loops over adjacent channels are as fast as ours, and so is its mean.
+        is_as_fast = not input.is_contiguous() or (len(given) == 1 and given[0] in (1, (1,) * rank))
+        if is_as_fast or getattr(module, "return_indices", False):
+            return None
+        return function(input, *given)  # type: ignore[no-any-return]
+
+    def lower(node: Node) -> None:
+        if function is pooling.adaptive_avg_pool2d and nodes.calls(node, "mean"):
+            _lower_mean(node)
+        elif nodes.calls(node, op.name) and nodes.is_inferred(node):
+            bound = nodes.bind(node, "input", names[0], **defaults, return_indices=False)
+            if bound and _has_only_numbers(node, bound["input"]):
+                nodes.replace(node, function, *(bound[name] for name in ("input", *names)))
+
+    def call(_: None, input: Any, *given: Any) -> Call:
+        return op, (input,), attributes(rank, input, *given)
+
+    modules = {f"torch.nn.modules.pooling.{cls}{rank}d": where_faster(forward, _LEAST_TO_POOL)}
+    # torch's max_pool1d is as fast as ours.
+    return Layer(function, {} if op.name == "max_pool1d" else modules, lower, call)
+
+
+def _has_kernel(rank: int, mode: str) -> bool:
+    return rank in (1, 2, 3) and mode in interpolation.modes_of(rank)
+
+
+def _upsample(module: Any, input: Tensor) -> Tensor | None:
+    if not (input.is_contiguous() and _has_kernel(input.dim() - 2, module.mode)):
+        return None
+    return interpolate(input, *[getattr(module, name) for name in _INTERPOLATION])
+
+
+def _constant(factor: Any) -> Any:
+    """Tracing `interpolate` has fixed a symbolic factor. None if not."""
+    value = nodes.example(factor)
+    is_fixed = isinstance(value, torch.SymFloat) and value.node.expr.is_number
+    return nodes.hint(value) if is_fixed or isinstance(value, int | float) else None
+
+
+def _lower_interpolation(node: Node) -> None:
+    if node.target is not F.interpolate or not nodes.is_inferred(node):
         return
-    plain = {"dilation": 1, "ceil_mode": False, "return_indices": False}
-    bound, result = (
-        nodes.bind(node, "input", "kernel_size", stride=None, padding=0, **plain),
-        nodes.form(node),
-    )
-    if not (bound and result and len(result.shape) == 4 and result.dtype == FLOAT32):
+    bound, rank = nodes.bind(node, "input", **_INTERPOLATION, antialias=False), nodes.rank(node)
+    if not bound or bound["antialias"] or not _has_kernel((rank or 0) - 2, bound["mode"]):
         return
-    is_plain = all(bound[name] == value for name, value in plain.items())
-    if is_plain and node.all_input_nodes == [bound["input"]]:
-        given = bound["kernel_size"], bound["stride"] or bound["kernel_size"], bound["padding"]
-        pairs = ((integers("max_pool2d", value) * 2)[:2] for value in given)
-        nodes.replace(node, max_pool, bound["input"], *pairs)
+    factors: Sequence[Any] = ()
+    if (given := bound["scale_factor"]) is not None:
+        spread = given if isinstance(given, list | tuple) else [given] * ((rank or 0) - 2)
+        factors = bound["scale_factor"] = tuple(map(_constant, spread))
+    if None in factors or not _has_only_numbers(node, bound["input"]):
+        return
+    # Otherwise the nearest position depends on the layout, which a program may have changed.
+    is_whole = all(factor == int(factor) for factor in factors)
+    is_sure = {"nearest": is_whole, "nearest-exact": is_whole and bool(factors)}
+    if rank == 3 or is_sure.get(bound["mode"], True):
+        nodes.replace(node, interpolate, *(bound[name] for name in ("input", *_INTERPOLATION)))
 
 
-LAYERS = (Layer(max_pool, lower=_lower, call=_call),)
+def _interpolation(_: None, input: Any, *given: Any) -> Call:
+    return INTERPOLATE, (input,), interpolation.attributes_of(input.dim() - 2, *given, False)
+
+
+def _lower_mean(node: Node) -> None:
+    bound = nodes.bind(node, "input", "dim", keepdim=False)
+    if not (bound and nodes.is_inferred(node) and node.all_input_nodes == [bound["input"]]):
+        return
+    source, dims, result = nodes.form(bound["input"]), bound["dim"], nodes.example(node)
+    if not (source and len(source.shape) == 4 and source.numel and isinstance(dims, list | tuple)):
+        return
+    if sorted(dim % 4 for dim in dims) != [2, 3] or not result.is_contiguous():
+        return
+    if bound["keepdim"]:
+        # Strides of sizes of 1 decide later layouts, and only then are they sure to be the same.
+        if source.is_dense_in(range(4)):
+            nodes.replace(node, pooling.adaptive_avg_pool2d, bound["input"], 1)
+        return
+    with node.graph.inserting_before(node):
+        pooled = node.graph.call_function(pooling.adaptive_avg_pool2d, (bound["input"], 1))
+    pooled.meta = {**node.meta, "example_value": result[..., None, None], "is_primcache": True}
+    nodes.replace(node, torch.flatten, pooled, 1)
+
+
+_KINDS = (
+    (pooling.MAX_POOLS, "MaxPool", _MAXIMUM, _maximum),
+    (pooling.AVG_POOLS, "AvgPool", _AVERAGE, _average),
+    (pooling.ADAPTIVE_AVG_POOLS, "AdaptiveAvgPool", {}, _adaptive),
+)
+_UPSAMPLE = {"torch.nn.modules.upsampling.Upsample": where_faster(_upsample, _LEAST_TO_INTERPOLATE)}
+LAYERS = (
+    *(_pool(op, *kind) for operators, *kind in _KINDS for op in operators),
+    Layer(interpolate, _UPSAMPLE, _lower_interpolation, _interpolation),
+)

@@ -1,0 +1,84 @@
+"""Ungrouped transposed convolutions. Their weights keep their dtype at every precision."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from primcache.core.operator import Call
+from primcache.models import registry
+from primcache.models.graph import nodes
+from primcache.models.layers import folding
+from primcache.models.layers.images import is_torchs_own, where_faster
+from primcache.models.layers.layer import Derived, Layer, reads_afresh
+from primcache.models.layers.weight_norm import normed
+from primcache.models.registry import Derivation, Source
+from primcache.ops import transposed
+from primcache.ops.transposed import OF_MATRICES, OF_WEIGHTS, attributes_of, form_of
+from primcache.pytorch.tensors import meta_of
+
+_GEOMETRY = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+_LEAST_MULTIPLICATIONS = 2**23
+"""With fewer, working out a new shape takes a module longer than the kernel saves."""
+_PLAIN = Derivation(transposed.as_matrix)
+_NORMED = Derivation(lambda *parts: transposed.as_matrix(normed(*parts)))
+
+
+def conv_transpose(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Sequence[Any], **options: Any
+) -> Tensor:
+    """`geometry` is as in ``F.conv_transpose1d``. The options may have a ``weight_norm``."""
+    source, attributes = _source(input, weight, **options), attributes_of(*geometry)
+    if not reads_afresh(*source.parameters, input, bias) and (entry := registry.current(*source)):
+        op, form = OF_MATRICES[weight.dim() - 3], form_of(meta_of(weight))
+        return transposed.call_cast(op, (input, entry.weight, bias), (*attributes, *form))
+    if gained := options.get("weight_norm"):
+        weight = normed(weight, *gained)
+    # oneDNN would build code for each size, which is no faster than torch's own call of it.
+    return OF_WEIGHTS[weight.dim() - 3].reference(input, weight, bias, *attributes)
+
+
+def _source(_: object, weight: Any, *__: object, weight_norm: Any = None, **___: object) -> Source:
+    if weight_norm is None:
+        return Source(_PLAIN, (weight,))
+    gain, dim = weight_norm
+    return Source(_NORMED, (weight, gain), settings=(dim,))
+
+
+def _call(derived: Derived, input: Any, _: object, bias: Any, geometry: Any, **__: object) -> Call:
+    packed = derived[0]
+    attributes = *attributes_of(*geometry), *form_of(packed.values)
+    return OF_MATRICES[len(packed.values.shape) - 3], (input, packed, bias), attributes
+
+
+def _forward(module: Any, input: Tensor) -> Tensor | None:
+    if module.groups != 1 or module.padding_mode != "zeros" or not is_torchs_own(module):
+        return None
+    weight, folds = folding.stored_weight(module)
+    if input.numel() * weight.numel() < _LEAST_MULTIPLICATIONS * module.in_channels:
+        return None
+    geometry = [getattr(module, name) for name in _GEOMETRY]
+    return conv_transpose(input, weight, module.bias, geometry, **folds)
+
+
+def _lower(node: Node) -> None:
+    if not (nodes.calls(node, *(op.name for op in OF_WEIGHTS)) and nodes.is_inferred(node)):
+        return
+    bound = nodes.bind(node, "input", "weight", bias=None, **_GEOMETRY)
+    if bound and bound["groups"] == 1:
+        weight, _, folds = folding.unspelled(node, bound["weight"], None)
+        if "rows" not in folds and folding.are_foldable(weight):
+            geometry = tuple(bound[name] for name in _GEOMETRY)
+            nodes.replace(
+                node, conv_transpose, bound["input"], weight, bound["bias"], geometry, **folds
+            )
+            nodes.erase_unused(bound["weight"])
+
+
+_MODULES = {
+    f"torch.nn.modules.conv.ConvTranspose{rank}d": where_faster(_forward, 1) for rank in (1, 2, 3)
+}
+LAYERS = (Layer(conv_transpose, _MODULES, _lower, _call, _source),)

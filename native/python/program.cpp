@@ -79,7 +79,6 @@ class Run {
             if (!torch.view(tensor, true, inputs_.at(at).view) || torch.may_be_protected(tensor))
                 return false;
         }
-        const bool minds_gradients = torch.is_grad_enabled();
         signature_.assign(context_.words.begin(), context_.words.end());
         for (const int64_t at : program_.read) {
             Input &input = inputs_.at(at);
@@ -87,8 +86,7 @@ class Run {
             PyObject *const type = reinterpret_cast<PyObject *>(Py_TYPE(object));
             if (torch.is_tensor(object)) {
                 if (!torch.view(object, false, input.view) ||
-                    input.view.shape.rank > Layout::most_dims ||
-                    (minds_gradients && torch.requires_grad(object)))
+                    input.view.shape.rank > Layout::most_dims)
                     return false;
                 const auto [rank, sizes, strides] = input.view.shape;
                 signature_.push_back(input.view.dtype_word() | int64_t{rank} << 32);

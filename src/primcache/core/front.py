@@ -109,8 +109,8 @@ class _Module(Protocol):
     ) -> tuple[Any, ...] | None:
         """The outputs. `flags` are those of torch's that any problem may depend on.
 
-        None, with nothing run or counted, if anything watches, an input is not plain or needs a
-        gradient, or the inputs don't fit together.
+        None, with nothing run or counted, if anything watches, an input is not plain, or the
+        inputs don't fit together.
         """
 
     def set_settings(self, bits: int, capacity: int, /) -> None: ...

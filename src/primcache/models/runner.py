@@ -15,6 +15,7 @@ from primcache.models import registry
 from primcache.models.explaining.origins import mark_sites
 from primcache.models.graph.building import Inputs
 from primcache.pytorch import compat
+from primcache.pytorch.fallback import needs_gradient
 
 
 class Runner:
@@ -32,7 +33,8 @@ class Runner:
         self._constants, self._sources = inputs.constants, inputs.sources
 
     def program(self, *arguments: Any) -> Sequence[Tensor]:
-        if not (compat.is_transforming() or torch.is_autocast_enabled("cpu")):
+        is_unusual = compat.is_transforming() or torch.is_autocast_enabled("cpu")
+        if not (is_unusual or needs_gradient(arguments)):
             inputs = [*arguments[: self._count], *self._constants]
             at = inputs.__getitem__
             for derivation, parameters, statistics, settings, precision in self._sources:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, utils
+from torch._dynamo.hooks import Hooks
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileId, TracingContext, tracing
 from torch.fx.experimental import _config as shapes_config
@@ -15,15 +17,28 @@ from torch.fx.experimental import _config as shapes_config
 lock = convert_frame.compile_lock
 """Dynamo traces on one thread at a time."""
 
+_OUTSIDE = "TYPE_MATCH", "TENSOR_MATCH", "DUPLICATE_INPUT"
+_SETTINGS = {
+    "specialize_float": True,
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "record_runtime_overhead": False,
+}
+
 
 def trace(
-    function: Any, arguments: tuple[Any, ...], backend: Callable[..., Any], open_numbers: str
+    function: Any,
+    arguments: tuple[Any, ...],
+    backend: Callable[..., Any],
+    open_numbers: str,
+    opaque: type[torch.Tensor],
 ) -> tuple[Callable[[Mapping[str, Any]], bool], Callable[..., Any]]:
     """Traces a function of no globals as one graph, with every size left open. Runs none of it.
 
     Gives the check of its guards, which takes the arguments by name, and what to call in its place.
     Nothing enters Dynamo's own cache, so its limit on graphs doesn't apply. `open_numbers` is a
-    pattern for the integers that are left open although a module holds them.
+    pattern for the integers that are left open although a module holds them. Tensors of the class
+    `opaque` are guarded as plain ones are, and not by what they hold.
     """
     namespace: dict[str, Any] = {"__name__": function.__module__, "__builtins__": __builtins__}
     function = types.FunctionType(function.__code__.replace(), namespace)
@@ -31,7 +46,7 @@ def trace(
         utils.get_metrics_context(),
         utils.dynamo_timed("primcache"),
         eval_frame.set_enable_dynamic(True),
-        config.patch(specialize_float=True, skip_nnmodule_hook_guards=False),
+        config.patch(_SETTINGS),
         torch.compiler.config.patch(dynamic_sources=open_numbers),
         # Sizes that are equal by chance would share a symbol, and their next values a new trace.
         shapes_config.patch(use_duck_shape=False),
@@ -46,8 +61,19 @@ def trace(
             )
             with tracing(TracingContext(graph.fake_mode)):
                 namespace[graph.backend_id] = backend(graph.graph_module, graph.example_inputs)
-        guards = output.build_guards(function.__code__).guard_manager
+        hooks = Hooks(guard_filter_fn=functools.partial(_needed, opaque))
+        guards = output.build_guards(function.__code__, hooks).guard_manager
     return guards.check, types.FunctionType(output.bytecode, namespace)
+
+
+def _needed(opaque: type, guards: Sequence[Any]) -> list[bool]:
+    """The guards on the inside of a tensor subclass run Python, which would double their time."""
+    insides = tuple({f"{guard.name}." for guard in guards if type(guard.value) is opaque})
+    return [
+        not any(inside in guard.name for inside in insides)
+        and not (type(guard.value) is opaque and guard.guard_type not in _OUTSIDE)
+        for guard in guards
+    ]
 
 
 def lift_limit_on_graphs() -> None:

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from primcache.models import backend
 from primcache.models.capture import caches
 from primcache.models.explaining.ledger import now
+from primcache.models.frozen import FrozenWeight
 from primcache.observe.calls import is_library
 from primcache.pytorch import compat
 
@@ -145,7 +146,7 @@ def _find(module: nn.Module, block: Block, given: Mapping[str, Any]) -> Trace | 
             return trace
         try:
             holds, run = compat_dynamo.trace(
-                _call, tuple(given.values()), backend.lower, caches.OPEN_NUMBERS
+                _call, tuple(given.values()), backend.lower, caches.OPEN_NUMBERS, FrozenWeight
             )
         except Exception as error:  # whatever Dynamo can't follow, eager still can
             return _Obstacle(_describe(error), spares_parts=True, kind=kind)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from primcache.core.errors import require
+from primcache.core.errors import Unsupported, require
 from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Dims, Meta, channels_last_order
 from primcache.core.operator import Call, Operator
@@ -257,7 +257,8 @@ class Builder:
 
     def _view(self, node: Node) -> int:
         view = views.view_of(node)
-        assert view is not None
+        if view is None:
+            raise Unsupported("unimplemented", "a weight is derived from a size")
         base, shape = self._index_of(view.base), example(node).shape
         if view.kind != Kind.ARRANGEMENT:
             return self._copied_if_need_be(node, view.kind, base, shape)

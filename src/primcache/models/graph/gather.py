@@ -33,7 +33,8 @@ class _Group:
         self.steps: list[Node] = []
         self.members: dict[Node, None] = {}
         """The steps, and the views and sizes of their results."""
-        self.views_of_inputs: set[Node] = set()
+        self.movable: set[Node] = set()
+        """Views of its inputs, and arithmetic on sizes, which a program does for itself."""
         self._numbers = numbers
         self._writes = False
         self._indices: dict[Node, None] = {}
@@ -56,9 +57,12 @@ class _Group:
         sources = node.all_input_nodes
         if any(source in self.members for source in sources):
             return False
+        if _measures(node) and node.op != "placeholder":
+            self.movable.add(node)
+            return True
         view = views.view_of(node)
         if view and view.base is node.args[0] and nodes.shares_memory(node, view.base):
-            self.views_of_inputs |= {node} if self._has_sizes(node) else set()
+            self.movable |= {node} if self._has_sizes(node) else set()
             return True
         # Dynamo's wrappers of Python's floats don't count: no program writes their dtype.
         reads_floats = any(form.dtype in FLOATS for form in filter(None, map(nodes.form, sources)))
@@ -76,7 +80,8 @@ class _Group:
         return {
             term: node
             for term, node in self._numbers.items()
-            if node.op == "placeholder" or (last and node < last and node not in self.members)
+            if node.op == "placeholder"
+            or (last and node < last and node not in self.members and node not in self.movable)
         }
 
     def _is_view(self, node: Node) -> bool:
@@ -136,7 +141,7 @@ def _replace(graph: Graph, group: _Group) -> None:
     steps, members = set(group.steps), set(group.members)
     if not any(node.target in LAYERS for node in steps):
         return
-    inside = _with_sources(steps, members | group.views_of_inputs)
+    inside = _with_sources(steps, members | group.movable)
     wanted = (node for node in members - steps if not members.issuperset(node.users))
     later = _with_sources(wanted, members - steps)
     in_later, earlier = sorted(later), sorted(members - later, reverse=True)
@@ -167,7 +172,7 @@ def _replace(graph: Graph, group: _Group) -> None:
         node.args, node.kwargs = (), {}  # a step may read a view that now comes after it
     for node in earlier:
         graph.erase_node(node)
-    nodes.erase_unused(*sorted(group.views_of_inputs & inside, reverse=True))
+    nodes.erase_unused(*sorted(group.movable & inside, reverse=True))
 
 
 def _extract(

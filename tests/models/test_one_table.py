@@ -119,3 +119,17 @@ def test_a_write_is_taken_only_where_nothing_else_sees_it(compile_model, functio
     for ours, eagers in zip(actual, expected, strict=True):
         assert_same(ours, eagers)
     assert [event.op for event in recording.events] == operators
+
+
+def test_a_vocoders_block_is_one_program(compile_model, crossings):
+    first, second = nn.Conv1d(4, 4, 3, padding=1), nn.Conv1d(4, 4, 5, padding=2)
+
+    def block(x):
+        total = first(F.leaky_relu(x, 0.1)) + x
+        total += total * second(x).sigmoid()
+        return first(torch.tanh(total / 3))
+
+    input = torch.randn(2, 4, 9)
+    with on_default_kernels():
+        assert_same(compile_model(block)(input), block(input))
+    assert crossings == [8]

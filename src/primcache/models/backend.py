@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 from primcache.models import patterns
 from primcache.models.explaining.ledger import Ledger
 from primcache.models.explaining.origins import mark_sites
-from primcache.models.graph import exclusion, fuse, gather, nodes, padded_rows, simplify
+from primcache.models.graph import borders, exclusion, fuse, gather, nodes, padded_rows, simplify
 from primcache.models.layers import LAYERS, transformer
 from primcache.pytorch.compat import is_erased
 from primcache.pytorch.packing import Precision, check_precision
@@ -47,6 +47,7 @@ _PASSES = (
     _lower_layers,
     patterns.recognise_formulas,
     simplify.share_unsqueezes,
+    borders.fold_padding,
     fuse.fuse_epilogues,
     simplify.drop_float_inputs,
 )

@@ -105,7 +105,7 @@ _PARTLY_TURNED = call(
 )
 
 
-def _rotary(last: Node, x: Node, cos: Any, sin: Any, turned: Node, **parts: Any) -> Found:
+def _rotary(last: Any, x: Node, cos: Any, sin: Any, turned: Any, **parts: Any) -> Found:
     tensors = turned, x, cos, sin
     if not all(map(_has_rows, tensors)) or len({example(it).dtype for it in tensors}) > 1:
         return None
@@ -117,7 +117,7 @@ def _rotary(last: Node, x: Node, cos: Any, sin: Any, turned: Node, **parts: Any)
         and all(are_equal(_width(it), _width(x)) for it in (cos, sin))
         and are_equal(example(turned).shape, example(x).shape)
         and example(x).dim() <= RANK
-        and (last is turned or _has_rows(last.args[0][1]))  # type: ignore[index, call-overload]
+        and (last is turned or _has_rows(last.args[0][1]))
     )
     return (rotary, whole, cos, sin) if is_usual and fits else None
 

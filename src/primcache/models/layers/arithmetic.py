@@ -15,6 +15,11 @@ from primcache.ops.binary import ADD, DIV, SUB
 from primcache.ops.decoder import SCALE
 from primcache.ops.softmax import LOG_SOFTMAX, SOFTMAX
 
+_IN_PROGRAMS = (
+    *("add", "mul", "cat", "view", "reshape", "transpose", "permute", "contiguous", "getitem"),
+    *("flatten", "squeeze", "unsqueeze", *nodes.SPLITS),
+)
+
 
 def _are_like(result: Node, *operands: Any) -> bool:
     """Whether they are plain tensors of the result's dtype, and none is empty."""
@@ -46,7 +51,14 @@ def _lower_matmul(node: Node) -> None:
 
 def _follows_a_layer(node: Node) -> bool:
     """Elsewhere torch is as fast, and a call of ours would join no program."""
-    return any(source.meta.get("is_primcache") for source in node.all_input_nodes)
+    seen, pending = {node}, [node]
+    while pending:
+        sources = set(filter(nodes.is_tensor, pending.pop().all_input_nodes)) - seen
+        if any(source.meta.get("is_primcache") for source in sources):
+            return True
+        seen |= sources
+        pending += (source for source in sources if calls(source, *_IN_PROGRAMS))
+    return False
 
 
 def _lower_arithmetic(node: Node) -> None:
@@ -66,10 +78,10 @@ def _lower_arithmetic(node: Node) -> None:
         nodes.replace(node, _ADD.function, *node.args, 1)
 
 
-def scaling_of(node: Node) -> tuple[Node, float] | None:
+def scaling_of(node: Any) -> tuple[Node, float] | None:
     """The tensor and the factor, if a node multiplies or divides a tensor by a constant."""
     if node.target is scale:
-        return node.args  # type: ignore[return-value]
+        return node.args
     if not calls(node, "mul", "div", "truediv") or len(node.args) != 2 or node.kwargs:
         return None
     is_product = calls(node, "mul")

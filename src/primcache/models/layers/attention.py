@@ -28,7 +28,7 @@ def attention(
 ) -> Tensor:
     """``scaled_dot_product_attention``."""
     operands = fusion.autocast((query, key, value, mask))
-    return call(*_call(None, *operands, scale, is_causal, enable_gqa))
+    return call(ATTENTION, tuple(operands), (scale, is_causal, enable_gqa))
 
 
 def _call(_: None, *arguments: Any) -> Call:

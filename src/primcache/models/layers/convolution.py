@@ -93,7 +93,8 @@ def _is_intact(module: Any) -> bool:
 def _lower(node: Node) -> None:
     if node.target is _OPAQUE:
         given: Any = node.args
-        _replace(node, *given[:3], _geometry(*given[3:-2]), with_precision(given[-2]))
+        input, weight, bias, *attributes, precision, _ = given
+        _replace(node, input, weight, bias, _geometry(*attributes), with_precision(precision))
     elif nodes.calls(node, "conv1d", "conv2d", "conv3d"):
         geometry = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
         if bound := nodes.bind(node, "input", "weight", bias=None, **geometry):

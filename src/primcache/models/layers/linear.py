@@ -65,7 +65,7 @@ def _lower(node: Node) -> None:
         if given[3]:
             nodes.replace(node, linear, *given[:4], **with_precision(given[4]))
         else:
-            _replace(node, *given[:3], **with_precision(given[4]))
+            _replace(node, given[0], given[1], given[2], **with_precision(given[4]))
     elif calls(node, "linear"):
         bound = nodes.bind(node, "input", "weight", bias=None)
         if bound and nodes.rank(bound["weight"]) == 2:

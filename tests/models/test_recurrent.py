@@ -182,3 +182,11 @@ def test_a_compiled_model_runs_our_recurrence(is_traced):
         compiled = torch.compile(model, backend="primcache", fullgraph=is_traced)
         for length in (4, 6):
             assert_ours_and_alike(plain, compiled, torch.randn(length, 2, 5), layers=1)
+
+
+@pytest.mark.heavy
+def test_so_does_one_that_optimize_compiles():
+    plain = Tagger().eval()
+    model = primcache.optimize(copy.deepcopy(plain), compile=True)
+    for length in (4, 6):
+        assert_ours_and_alike(plain, model, torch.randn(length, 2, 5), layers=1)

@@ -248,6 +248,9 @@ def _forward(original: Any, base: str, precision: Precision | None, is_frozen: b
             return through_primcache(self, given[0])
         return original.forward(self, *positional, **named)
 
+    if takes_any_call:
+        # Dynamo gives up on an LSTM, and from then on skips that code for whichever class has it.
+        forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined, unused-ignore]
     return forward
 
 

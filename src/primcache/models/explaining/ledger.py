@@ -185,7 +185,8 @@ def _name(node: Node) -> str:
 
 
 def _fate(node: Node) -> Fate:
-    result = nodes.example(node)
+    result: Any = nodes.example(node)
+    result = result[0] if isinstance(result, tuple) else result
     if dtype_of(result.dtype) not in FLOATS:
         return Fate(False, f"no kernel computes in {result.dtype}")
     if LAYERS[node.target].is_own:

@@ -7,7 +7,6 @@ A module runs torch's own ``forward``, which checks and arranges the arguments. 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from primcache.models.layers.layer import Layer, reads_afresh
 from primcache.models.registry import Derivation, Entry
 from primcache.ops.products import LINEAR
 from primcache.ops.recurrent import RECURRENCE, interleaved
-from primcache.pytorch.compat import is_dynamo_loaded
+from primcache.pytorch.compat import hidden_from_dynamo, is_dynamo_loaded
 from primcache.pytorch.dispatch import route
 from primcache.pytorch.fallback import fall_back
 
@@ -160,19 +159,21 @@ def _redirected(module: Any, *positional: Any, **named: Any) -> Any:
         return module._primcache_original.forward(module, *positional, **named)
 
 
-_hidden_from_dynamo = functools.cache(torch.compiler.disable)
+_hidden = hidden_from_dynamo(_redirected)
 
 
 def _forward(*positional: Any, **named: Any) -> Any:
     """Where Dynamo has given up on the module, it would still trace all that this calls."""
-    run = _hidden_from_dynamo(_redirected) if is_dynamo_loaded() else _redirected
+    run = _hidden if is_dynamo_loaded() else _redirected
     return run(*positional, **named)
 
 
 def _lower(node: Node) -> None:
+    """Only nodes that give a tensor come here, so it starts from one of the call's results."""
+    call = node.args[0] if nodes.calls(node, "getitem") else None
     for name in ("lstm", "gru"):
-        if nodes.calls(node, name) and not node.kwargs:
-            nodes.replace(node, recurrent, name, *node.args)
+        if isinstance(call, Node) and nodes.calls(call, name) and not call.kwargs:
+            nodes.replace(call, recurrent, name, *call.args)
             return
 
 

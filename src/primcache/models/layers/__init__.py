@@ -8,9 +8,11 @@ from primcache.models.layers import (
     decoder,
     linear,
     norm,
+    per_channel,
     pooling,
     recurrent,
     transformer,
+    transposed,
 )
 from primcache.models.layers.layer import Layer
 
@@ -20,6 +22,8 @@ _KINDS = (
     norm,
     attention,
     pooling,
+    per_channel,
+    transposed,
     activations,
     arithmetic,
     decoder,

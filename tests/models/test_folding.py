@@ -1,6 +1,9 @@
 """What is folded into a product is never stale, and what only looks alike is left."""
 
 import copy
+import gc
+import operator
+import weakref
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import primcache
+from primcache.models import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 
@@ -21,17 +25,22 @@ def no_gradients():
         yield
 
 
-def assert_follows_each_tensor(fast, model, eager, input, calls=1):
+def only_call(fast, eager, input):
+    """Its event. A program may first copy a residual into its own layout."""
+    with on_default_kernels() as recording:
+        assert_same(fast(input), eager(input))
+    (event,) = (event for event in recording.events if event.op != "cat")
+    return event
+
+
+def assert_follows_each_tensor(fast, model, eager, input):
     """`fast` runs `model`, of which `eager` is a plain copy. It packs only after a write."""
     pairs = zip(model.state_dict().values(), eager.state_dict().values(), strict=True)
     for tensors in [(), *(pair for pair in pairs if pair[0].is_floating_point())]:
         for tensor in tensors:
             tensor.view(-1)[-1] += 0.5
-        for _ in range(2):
-            with on_default_kernels(calls) as recording:
-                assert_same(fast(input), eager(input))
-        assert "packed" in recording.events[0].operands
-        assert not recording.events[0].pack_ms
+        assert "packed" in only_call(fast, eager, input).operands
+        assert not only_call(fast, eager, input).pack_ms
 
 
 @pytest.mark.parametrize("norm", [parametrizations.weight_norm, nn.utils.weight_norm])
@@ -107,3 +116,53 @@ def test_what_is_nearly_a_scale_stays_right(compile_model, function):
     model, input = Scaled(function), torch.randn(2, 4, 4, 4)
     with on_default_kernels():
         assert_same(compile_model(model)(input), model(input))
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_frozen_convolution_keeps_its_one_copy_and_follows_its_norm(compile_model, precision):
+    eager = Scaled(lambda m, x: F.relu6(m.norm(m.conv(x)) * m.gamma[:, None, None] + x))
+    model = primcache.optimize(copy.deepcopy(eager), precision=precision, freeze=True)
+    fast, input = compile_model(model), torch.randn(2, 4, 4, 4)
+    for name in ("norm.running_var", "norm.bias", "conv.bias", "gamma"):
+        for each in (model, eager):
+            operator.attrgetter(name)(each).add_(0.5)
+        assert only_call(fast, eager, input).op == "conv2d"
+    with primcache.override(route="onednn", strict=True):
+        assert_same(fast(input), eager(input))
+    (packed,) = registry.packed_forms([model.conv.weight])
+    held = weakref.ref(packed)
+    del packed
+    primcache.restore(model)
+    gc.collect()
+    assert held() is None
+
+
+def as_tensorflow(x):
+    across, down = (max(3 - (size % 2 or 2), 0) for size in (x.shape[3], x.shape[2]))
+    return F.pad(x, (across // 2, across - across // 2, down // 2, down - down // 2))
+
+
+@pytest.mark.parametrize(
+    ("pad", "own", "is_folded"),
+    [
+        (nn.ZeroPad2d(1), (0, 1), True),
+        (nn.ConstantPad2d((0, 1, 2, 0), 0.0), 1, True),
+        (lambda x: F.pad(x, (2, 0)), "valid", True),
+        (as_tensorflow, 0, True),
+        (nn.ConstantPad2d(1, 0.5), 0, False),
+        (nn.ReflectionPad2d(1), 0, False),
+        (lambda x: F.pad(x, (1, -1)), 0, False),
+        (lambda x: F.pad(x[:, 1:], (0, 0, 0, 0, 1, 0)), 0, False),
+    ],
+)
+def test_padding(compile_model, pad, own, is_folded):
+    model = Scaled(lambda m, x: m.conv(pad(x)))
+    model.conv = nn.Conv2d(4, 6, 3, 2, own)
+    fast = compile_model(model)
+    for size in (7, 10):
+        input = torch.randn(2, 4, size, size + 5)
+        with on_default_kernels(1):
+            actual, expected = fast(input), model(input)
+        assert_same(actual, expected)
+        assert actual.stride() == expected.stride()
+    assert ("with torch: nothing" in primcache.explain(model)) == is_folded

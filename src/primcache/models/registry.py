@@ -20,6 +20,7 @@ from torch.nn import Parameter
 from primcache.core import library
 from primcache.core.dtypes import FLOATS
 from primcache.core.front import Stamp, front
+from primcache.core.settings import current as current_settings
 from primcache.models import watching
 from primcache.models.frozen import contents_of
 from primcache.pytorch import compat
@@ -32,6 +33,8 @@ class Derivation(NamedTuple):
 
     weight: Callable[..., Tensor]
     bias: Callable[..., Tensor | None] | None = None
+    scaling: Callable[..., Tensor] | None = None
+    """For a frozen weight, which it gets packed: a bias that also scales each output."""
 
 
 AS_STORED = Derivation(lambda weight: weight)
@@ -63,7 +66,7 @@ class Entry(NamedTuple):
 
 
 _Key = tuple[int, Derivation, Precision | None, tuple[int, ...]]
-"""The last are its partners: a weight may be folded with several norms, or joined with others."""
+"""The last are its partners: a weight may be folded with several norms."""
 
 _entries: dict[_Key, Entry] = {}
 """An entry can vanish at any allocation, so loops go over a copy."""
@@ -89,10 +92,19 @@ def current(
     key = id(weight), derivation, precision, tuple(map(id, partners))
     if entry := _if_current(key, parameters, statistics, settings):
         return entry
+    given = parameters
     if contents := contents_of(weight):
-        is_as_packed = derivation is (TRANSPOSED if contents.is_transposed else AS_STORED)
-        return Entry(contents.packed, None) if is_as_packed else None
-    if (
+        if derivation is (TRANSPOSED if contents.is_transposed else AS_STORED):
+            return Entry(contents.packed, None)
+        # Only our own kernels scale their sums.
+        if derivation.scaling is None or current_settings().keeps_to_onednn:
+            return None
+        parameters = None, *parameters[1:]  # it needs no watching, but may have been cast
+        entry = _if_current(key, parameters, statistics, settings)
+        if entry and entry.weight is contents.packed:
+            return entry
+        _entries.pop(key, None)
+    elif (
         type(weight) is not Parameter
         or dtype_of(weight.dtype) not in FLOATS
         or not library.loaded()
@@ -107,10 +119,10 @@ def current(
             return entry
         # Before any value is read, so that a write in between shows at the next call.
         if (stamp := front.take_stamp(parameters, statistics)) is not None:
-            return _derive(key, stamp, parameters, statistics, settings)
+            return _derive(key, stamp, given, statistics, settings)
     if any(each is not None and not front.is_marked(each) for each in parameters):
         # A mark was cleared just now. Reading afresh would change this one call's precision.
-        return current(derivation, parameters, statistics, settings, precision)
+        return current(derivation, given, statistics, settings, precision)
     return None
 
 
@@ -135,6 +147,8 @@ def _derive(
 ) -> Entry:
     _, derivation, precision, partners = key
     _entries.pop(key, None)
+    if contents := contents_of(parameters[0]):
+        parameters = getattr(parameters[0], "held", parameters[0]), *parameters[1:]
     readers = [_weak_reader(tensor) for tensor in parameters]
     snapshots = [tensor.clone() for tensor in statistics]
 
@@ -144,8 +158,12 @@ def _derive(
     def read_weight() -> Tensor:
         return derivation.weight(*sources())
 
-    weight = PackedWeight(read_weight, meta_of(read_weight()), of_model=True, precision=precision)
-    bias = derivation.bias(*sources()) if derivation.bias else None
+    if contents and derivation.scaling:
+        weight = contents.packed
+        bias: Tensor | None = derivation.scaling(weight, *sources()[1:])
+    else:
+        weight = PackedWeight(read_weight, meta_of(read_weight()), True, precision)
+        bias = derivation.bias(*sources()) if derivation.bias else None
     # A callback written in Python would swallow a KeyboardInterrupt that arrived while it ran.
     # This one gets the dead reference as the default for `pop`.
     drop = functools.partial(_entries.pop, key)

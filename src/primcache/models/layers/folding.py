@@ -56,7 +56,8 @@ def product(
         weight, bias = _chosen(weight, bias, folds)
         result = product(op, input, weight, bias, attributes, transposed, precision=precision)
         if folds.norm:
-            result = F.batch_norm(result, *folds.norm[:4], False, 0.0, folds.norm[4])
+            mean, variance, norm_weight, norm_bias, eps = folds.norm
+            result = F.batch_norm(result, mean, variance, norm_weight, norm_bias, False, 0.0, eps)
         if folds.scale is not None:
             result = result * _by_output(folds.scale, weight.dim() - 1)
         return fusion.finish(result, residual, activation)
@@ -100,7 +101,7 @@ def stored_weight(module: Any) -> tuple[Tensor, dict[str, Any]]:
 
 def unspelled(node: Node, weight: Any, bias: Any) -> tuple[Any, Any, dict[str, Any]]:
     """The parameters behind the nodes of a product's weight and bias, and their `Folds`."""
-    if not _is_per_output(weight, bias):
+    if any(map(nodes.is_frozen, weight.all_input_nodes)) or not _is_per_output(weight, bias):
         return weight, bias, {}
     if weight.target in (compat.weight_norm, weight_norm.normed) and nodes.can_move_to(
         weight, node
@@ -176,6 +177,13 @@ def _folded_bias(weight: Tensor, bias: Tensor | None, folds: Folds) -> Tensor | 
     return folded.to(weight.dtype)
 
 
+def _scaling(weight: Any, bias: Tensor | None, folds: Folds) -> Tensor:
+    """A convolution takes these two rows as its bias."""
+    shift = _folded_bias(weight, bias, folds)
+    factor = _factor(folds).to(weight.dtype).expand(weight.shape[0])
+    return torch.stack((torch.zeros_like(factor) if shift is None else shift, factor))
+
+
 @cache
 def _derivation(transposed: bool, dim: Any, rows: Any, factor: float | None) -> Derivation:
     """One for each set of constants, so that a weight can be packed for several at once."""
@@ -189,4 +197,5 @@ def _derivation(transposed: bool, dim: Any, rows: Any, factor: float | None) -> 
     return Derivation(
         lambda *members: _folded_weight(transposed, *regrouped(*members)),
         lambda *members: _folded_bias(*regrouped(*members)),
+        lambda *members: _scaling(*regrouped(*members)),
     )

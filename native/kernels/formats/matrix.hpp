@@ -60,25 +60,11 @@ struct Matrix : pc_matrix {
 
     int64_t bytes() const { return tail() + (has_scales_ ? (2 + spans()) * array_bytes() : 0); }
 
-    void check() const {
-        if (!is_int8() && dtype != PC_FLOAT32 && dtype != PC_BFLOAT16 && dtype != PC_FLOAT16)
-            throw Failure(PC_FAILED, "expected a matrix of a floating type or int8");
-    }
-
   private:
     int64_t array_bytes() const { return 4 * panels() * panel_columns; }
 
     int64_t lines_;
     bool has_scales_;
 };
-
-// The offset in a floating panel of a column's weight for an input. The two bfloat16 of a column
-// share 32 bits, since a shift or a mask then widens either. float16 is widened from adjacent ones.
-constexpr int64_t offset_in_panel(pc_dtype dtype, int64_t column, int64_t input) {
-    if (dtype == PC_FLOAT32) return input * line_bytes + 4 * column;
-    return input / 2 * line_bytes + (dtype == PC_BFLOAT16
-                                         ? 4 * column + input % 2 * 2
-                                         : 2 * column + input % 2 * line_bytes / 2);
-}
 
 } // namespace primcache

@@ -114,7 +114,7 @@ class Depthwise final : public Multiplier {
                     const auto weight = [&](int lane) {
                         const int64_t channel = panel % each * panel_columns + v * lanes + lane;
                         const int64_t at =
-                            offset_in_panel(dtype, panel / each, line * channels_ + channel);
+                            WeightTraits<dtype>::offset(panel / each, line * channels_ + channel);
                         using Storage = typename Format<dtype>::Storage;
                         return channel < channels_ ? uint32_t{load<Storage>(packed + at)} : 0;
                     };

@@ -111,7 +111,7 @@ class Transforms {
             const char *const from = frame.slots[1] + panel * matrix_.panel_bytes();
             float *const to = filters + panel / group_panels * planes * filter_plane_ +
                               panel % group_panels * channels_ * panel_columns;
-            with_constant(matrix_.dtype, [&](auto dtype) {
+            with_widened_format(matrix_.dtype, [&](auto dtype) {
                 for (int64_t channel = 0; channel < channels_; ++channel)
                     transform_filters<dtype>(from, channel, channels_, to + channel * panel_columns,
                                              filter_plane_);

@@ -1,7 +1,7 @@
 // The inner loops of a product: a few rows by a few panels, with all their sums in registers.
 #pragma once
 
-#include "kernels/formats/quantize.hpp"
+#include "kernels/formats/weights.hpp"
 #include "kernels/products/finish.hpp"
 
 namespace primcache::PC_ISA {
@@ -54,20 +54,15 @@ struct FloatSums {
     static Vector value(Sum sum, const Strip &, int, int) { return sum; }
 };
 
-// Weights of any floating type, which are widened as they are loaded, times float32.
+// Weights of any format without scales, which are widened as they are loaded, times float32.
 template <pc_dtype dtype> struct Widening : FloatSums {
     static constexpr pc_dtype input_dtype = PC_FLOAT32;
-    static constexpr int parts = dtype == PC_FLOAT32 ? 1 : 2;
+    static constexpr int parts = WeightTraits<dtype>::geometry.inputs_per_line;
 
     static int64_t span(int64_t lines) { return even_span(lines, 384 / parts); }
     static Vector input(const char *from) { return splat(load<float>(from)); }
     static Vector weights(const char *line, int part, int vector) {
-        if constexpr (dtype == PC_BFLOAT16) {
-            const Pair pair = read_pair<dtype>(line + offset_in_panel(dtype, vector * lanes, 0));
-            return part == 0 ? pair.first : pair.second;
-        }
-        const char *const from = line + offset_in_panel(dtype, vector * lanes, part);
-        return dtype == PC_FLOAT16 ? load_float16(from) : load(from);
+        return WeightTraits<dtype>::read(line, part, vector);
     }
     static Sum add(Sum sum, Vector input, Vector weights) {
         sum = fused(input, weights, sum);

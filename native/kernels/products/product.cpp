@@ -335,14 +335,13 @@ std::unique_ptr<Multiplier> multiplier(const pc_product &spec) {
 } // namespace
 
 std::unique_ptr<Multiplier> Multiplier::of(const pc_product &spec) {
-    Matrix(spec.matrix).check();
     const pc_dtype dtype = spec.matrix.dtype;
     if (dtype == PC_INT8)
         return spec.uses_dot ? multiplier<Bytes<true>, (lanes >= 8)>(spec)
                              : multiplier<Bytes<false>>(spec);
     if (!spec.uses_dot)
-        return with_constant(dtype,
-                             [&](auto stored) { return multiplier<Widening<stored>>(spec); });
+        return with_widened_format(dtype,
+                                   [&](auto stored) { return multiplier<Widening<stored>>(spec); });
     if (dtype != PC_BFLOAT16 || spec.finish.dtype != PC_BFLOAT16)
         throw Failure(PC_FAILED, "expected bfloat16 on both sides of a dot product");
     return multiplier<Bfloat16Dots, lanes == 16>(spec);

@@ -26,7 +26,7 @@ from primcache.core.operator import (
 from primcache.kernels import routing
 from primcache.kernels.convolution import Convolution, Filter
 from primcache.ops import arguments, fusion
-from primcache.ops.arguments import integer, integers
+from primcache.ops.arguments import each, integer, integers
 from primcache.pytorch import compat
 from primcache.pytorch.arrays import Array, Kind
 from primcache.pytorch.packing import PackedWeight
@@ -44,11 +44,6 @@ _SIDES = "sides"
 """As `named_padding`, says that `padding` has all that comes before, and then all that is after."""
 
 
-def _each(rank: int, values: Sequence[int]) -> Dims:
-    """A parameter's value in each spatial dimension."""
-    return tuple(values) * rank if len(values) == 1 else tuple(values)
-
-
 def _filter(
     weight_shape: Dims,
     dtype: DType,
@@ -59,7 +54,7 @@ def _filter(
     groups: int,
 ) -> Filter:
     rank = len(weight_shape) - 2
-    stride, padding, dilation = (_each(rank, values) for values in (stride, padding, dilation))
+    stride, padding, dilation = (each(rank, values) for values in (stride, padding, dilation))
     before = after = padding
     if named_padding == _SIDES:
         before, after = padding[:rank], padding[rank:]
@@ -129,11 +124,8 @@ def _problem(
     values = weight.values if isinstance(weight, Packed) else weight
     dtype = fusion.require_one_dtype(given, values, bias, residual)
     require(len(values.shape) == rank + 2, "the weight has the wrong rank")
-    require(len(given.shape) in (rank + 1, rank + 2), "the input has the wrong rank")
     unbatched = len(given.shape) == rank + 1
-    source = given
-    if unbatched:
-        source = Meta((1, *given.shape), (given.shape[0] * given.strides[0], *given.strides), dtype)
+    source = arguments.batched(given, rank)
     filter = _filter(values.shape, dtype, *attributes[:-1])
     _require_valid(filter, source.shape, named_padding=attributes[2])
     bias_stage, has_scale = None, False
@@ -194,7 +186,7 @@ def _operator(rank: int) -> Operator:
     ) -> Tensor:
         stride, padding, named_padding, dilation, groups, activation = rest
         # Under vmap, torch takes the rank from the length of these.
-        stride, padding, dilation = [_each(rank, values) for values in (stride, padding, dilation)]
+        stride, padding, dilation = [each(rank, values) for values in (stride, padding, dilation)]
         if named_padding == _SIDES and len(padding) == 2 * rank:
             pairs = zip(padding[:rank][::-1], padding[rank:][::-1], strict=True)
             input = F.pad(input, [amount for pair in pairs for amount in pair])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,6 +31,12 @@ _INTERPOLATION = {
     "recompute_scale_factor": None,
 }
 _LEAST_TO_POOL, _LEAST_TO_INTERPOLATE = 2**19, 2**17
+
+
+@cache
+def _unasked(op: Operator) -> Operator:
+    """As a step that torch computes, with no fallback, if oneDNN's route has no kernel for it."""
+    return replace(op, gradient=None)
 
 
 def _maximum(_: int, __: Any, *given: Any) -> tuple[Any, ...]:
@@ -70,7 +78,7 @@ def _pool(
                 nodes.replace(node, function, *(bound[name] for name in ("input", *names)))
 
     def call(_: None, input: Any, *given: Any) -> Call:
-        return op, (input,), attributes(rank, input, *given)
+        return _unasked(op), (input,), attributes(rank, input, *given)
 
     modules = {f"torch.nn.modules.pooling.{cls}{rank}d": where_faster(forward, _LEAST_TO_POOL)}
     # torch's max_pool1d is as fast as ours.
@@ -114,7 +122,8 @@ def _lower_interpolation(node: Node) -> None:
 
 
 def _interpolation(_: None, input: Any, *given: Any) -> Call:
-    return INTERPOLATE, (input,), interpolation.attributes_of(input.dim() - 2, *given, False)
+    attributes = interpolation.attributes_of(input.dim() - 2, *given, False)
+    return _unasked(INTERPOLATE), (input,), attributes
 
 
 def _lower_mean(node: Node) -> None:

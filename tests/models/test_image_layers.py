@@ -144,3 +144,10 @@ def test_a_nearest_position_that_depends_on_the_layout_is_left_to_torch(compile_
     input = torch.randn(1, 3, 5, 90)
     with on_default_kernels(1):
         assert_as_eager(compile_model(model)(input), model(input))
+
+
+def test_a_step_that_onednn_lacks_is_no_fallback_on_its_route(compile_model):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Upsample((7, 9), mode="bilinear"))
+    input = torch.randn(1, 3, 5, 4)
+    with primcache.override(route="onednn", strict=True):
+        assert_as_eager(compile_model(model)(input), model(input))

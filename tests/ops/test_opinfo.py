@@ -80,6 +80,8 @@ def _check(info, sample):
     exact, tolerances = None, {}
     if eager.is_floating_point() and not any(x.is_complex() for x in opinfo.tensors_of(sample)):
         exact, tolerances = invoke(info.op, _widened(sample)), _tolerances(info, sample, eager)
+    if name_of(info) == "interpolate" and eager.dtype in (torch.float16, torch.bfloat16):
+        exact = invoke(info.op, mapped(sample, torch.Tensor.float))  # positions are float32
     function = ours(info)
     if sample.kwargs.get("dropout_p"):
         function = functools.partial(wrapper_set_seed, function)  # as the OpInfo's own has it

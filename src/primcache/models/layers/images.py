@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from primcache.core import settings
 from primcache.core.dtypes import FLOATS
+from primcache.models.graph import nodes
 from primcache.models.layers.layer import Forward
 from primcache.pytorch.compat import is_in_forward_ad, is_transforming
 from primcache.pytorch.fallback import needs_gradient
@@ -41,6 +44,12 @@ def where_faster(forward: Callable[[Any, Tensor], Tensor | None], least: int) ->
         return module._primcache_original.forward(module, input)  # type: ignore[no-any-return]
 
     return choose
+
+
+def shows_its_layout(images: Node, rank: int) -> bool:
+    """With one channel or position, eager goes by strides that a program doesn't keep."""
+    form = nodes.form(images)
+    return form is not None and 1 not in (form.shape[-rank - 1], math.prod(form.shape[-rank:]))
 
 
 def is_torchs_own(module: Any) -> bool:

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from primcache.core.operator import Call, Operator
 from primcache.models.graph import nodes
-from primcache.models.layers.images import where_faster
+from primcache.models.layers.images import shows_its_layout, where_faster
 from primcache.models.layers.layer import Layer
 from primcache.ops import interpolation, pooling
 from primcache.ops.arguments import integers
@@ -51,8 +51,9 @@ def _adaptive(rank: int, input: Any, output_size: Any) -> tuple[Any, ...]:
     return (pooling.sizes_of(rank, input, output_size),)
 
 
-def _has_only_numbers(node: Node, input: Node) -> bool:
-    return [*filter(nodes.is_tensor, node.all_input_nodes)] == [input]
+def _can_lower(node: Node, input: Node, rank: int) -> bool:
+    tensors = [*filter(nodes.is_tensor, node.all_input_nodes)]
+    return tensors == [input] and shows_its_layout(input, rank)
 
 
 def _pool(
@@ -74,7 +75,7 @@ def _pool(
             _lower_mean(node)
         elif nodes.calls(node, op.name) and nodes.is_inferred(node):
             bound = nodes.bind(node, "input", names[0], **defaults, return_indices=False)
-            if bound and _has_only_numbers(node, bound["input"]):
+            if bound and _can_lower(node, bound["input"], rank):
                 nodes.replace(node, function, *(bound[name] for name in ("input", *names)))
 
     def call(_: None, input: Any, *given: Any) -> Call:
@@ -112,7 +113,7 @@ def _lower_interpolation(node: Node) -> None:
     if (given := bound["scale_factor"]) is not None:
         spread = given if isinstance(given, list | tuple) else [given] * ((rank or 0) - 2)
         factors = bound["scale_factor"] = tuple(map(_constant, spread))
-    if None in factors or not _has_only_numbers(node, bound["input"]):
+    if None in factors or not _can_lower(node, bound["input"], (rank or 0) - 2):
         return
     # Otherwise the nearest position depends on the layout, which a program may have changed.
     is_whole = all(factor == int(factor) for factor in factors)

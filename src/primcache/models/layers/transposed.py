@@ -12,7 +12,7 @@ from primcache.core.operator import Call
 from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.layers import folding
-from primcache.models.layers.images import is_torchs_own, where_faster
+from primcache.models.layers.images import is_torchs_own, shows_its_layout, where_faster
 from primcache.models.layers.layer import Derived, Layer, reads_afresh
 from primcache.models.layers.weight_norm import normed
 from primcache.models.registry import Derivation, Source
@@ -68,7 +68,11 @@ def _lower(node: Node) -> None:
     if not (nodes.calls(node, *(op.name for op in OF_WEIGHTS)) and nodes.is_inferred(node)):
         return
     bound = nodes.bind(node, "input", "weight", bias=None, **_GEOMETRY)
-    if bound and bound["groups"] == 1:
+    if (
+        bound
+        and bound["groups"] == 1
+        and shows_its_layout(bound["input"], nodes.example(bound["weight"]).dim() - 2)
+    ):
         weight, _, folds = folding.unspelled(node, bound["weight"], None)
         if "rows" not in folds and folding.are_foldable(weight):
             geometry = tuple(bound[name] for name in _GEOMETRY)

@@ -1,4 +1,4 @@
-// The positions of a padded batch that a call must compute. Its results at the others are zeros.
+// The positions of a padded batch that a call must compute.
 #pragma once
 
 #include <cstring>
@@ -24,11 +24,15 @@ struct Kept {
         }
     }
 
-    // Clears the skipped rows of a dense result.
-    void clear_skipped(char *result, int64_t row_bytes, int threads, Team &team) const {
+    // Gives the skipped rows of a dense result the values of their sequence's first kept one. Zeros
+    // would be no safe filler: normalising one gives NaN, which no mask hides.
+    void fill_skipped(char *result, int64_t row_bytes, int threads, Team &team) const {
         team.for_each_range(skipped.size(), threads, [&](int64_t begin, int64_t end) {
-            for (; begin < end; ++begin)
-                std::memset(result + skipped[begin] * row_bytes, 0, row_bytes);
+            for (; begin < end; ++begin) {
+                const int64_t row = skipped[begin], sequence = row / length;
+                const int64_t first = sequence * length + spans[sequence].begin;
+                std::memcpy(result + row * row_bytes, result + first * row_bytes, row_bytes);
+            }
         });
     }
 

@@ -60,7 +60,7 @@ class Heads {
     }
 
     // Writes zeros for the queries that `at` leaves out.
-    void clear_skipped(int threads, Team &team) const {
+    void fill_skipped(int threads, Team &team) const {
         team.for_each_range(skips_padding_ ? count : 0, threads, [&](int64_t number, int64_t end) {
             for (; number < end; ++number) {
                 const Tile result = tile(PC_RESULT, spec.dtype, number);

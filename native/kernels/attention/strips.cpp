@@ -44,7 +44,7 @@ class Strips {
         team.for_each(heads_.count / heads_.group * panels_, threads_, [&](int64_t panel, int64_t) {
             frame.repair_unless(run_panel(panel, buffers));
         });
-        heads_.clear_skipped(threads_, team);
+        heads_.fill_skipped(threads_, team);
     }
 
   private:

@@ -40,8 +40,8 @@ struct NormRows {
                                 }
                             });
         if (kept)
-            kept->clear_skipped(frame.slots[PC_RESULT], length * bytes_of(result_dtype), threads,
-                                team);
+            kept->fill_skipped(frame.slots[PC_RESULT], length * bytes_of(result_dtype), threads,
+                               team);
     }
 
     const Nest &nest;

@@ -16,6 +16,8 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 import primcache
 
+ROWS = 128
+
 
 class Embedder:
     def __init__(self, name, column, models, logs):
@@ -56,7 +58,9 @@ def main():
 
     ray.init(arguments.address, ignore_reinit_error=True)
     logs = Path(tempfile.mkdtemp(dir=arguments.logs)).absolute()
-    ray.data.read_parquet(arguments.input).map_batches(
+    # Ray gives an actor whole blocks, and would read a few small files into a single one.
+    rows = ray.data.read_parquet(arguments.input).repartition(target_num_rows_per_block=ROWS)
+    rows.map_batches(
         Embedder,
         fn_constructor_args=(arguments.model, arguments.column, arguments.models, logs),
         compute=ray.data.ActorPoolStrategy(size=arguments.actors),

@@ -21,6 +21,7 @@ ray.init(
     "local", num_cpus=4, num_gpus=0, resources={"TPU": 0}, object_store_memory=100 << 20,
     include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=os.environ["RAY_TMPDIR"],
 )
+ray.data.DataContext.get_current().wait_for_min_actors_s = 600  # or the first may do it all
 try:
     sys.argv[1:] = f"{home}/in", f"{home}/out", f"{home}/logs", "--model", f"{home}/model"
     report = runpy.run_path(os.environ["EXAMPLE"])["main"]()
@@ -36,11 +37,11 @@ def test_actors_share_a_stored_model_and_one_report(tmp_path):
     tokenize = BertTokenizer({token: index for index, token in enumerate(tokens)})
     for each in (model, tokenize):
         each.save_pretrained(tmp_path / "model")
-    texts = [" ".join(WORDS[row % 41 :][: 1 + row % 19]) for row in range(256)]
+    texts = [" ".join(WORDS[row % 41 :][: 1 + row % 19]) for row in range(1024)]
     for name in ("in", "logs"):
         (tmp_path / name).mkdir()
-    for start in range(0, 256, 32):
-        rows = {"row": range(start, start + 32), "text": texts[start : start + 32]}
+    for start in range(0, 1024, 256):
+        rows = {"row": range(start, start + 256), "text": texts[start : start + 256]}
         pq.write_table(pa.table(rows), tmp_path / "in" / f"{start}.parquet")
 
     # Without this file Ray asks the clouds' metadata services where it runs, even with usage
@@ -59,5 +60,5 @@ def test_actors_share_a_stored_model_and_one_report(tmp_path):
     assert len([*tmp_path.glob(".cache/primcache/*.safetensors")]) == 1
     totals = json.loads((tmp_path / "report.json").read_text())["primcache"]
     assert totals["processes"] == len([*tmp_path.glob("logs/*/*.log")]) == 2
-    assert totals["executions"] > 8 * 12
+    assert totals["executions"] > 32 * 12
     assert totals["pack_ms"] == 0

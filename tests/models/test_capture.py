@@ -16,6 +16,7 @@ from support.small_models import assert_same
 from torch import nn
 
 import primcache
+from primcache.models import backend
 from primcache.models.capture import traces
 from primcache.models.optimization import options_of
 
@@ -144,6 +145,65 @@ def test_the_next_call_honours_a_mode_and_a_patched_class(crossings, monkeypatch
     assert len(crossings) >= 3 * 2
 
 
+def test_the_next_call_honours_a_patched_helper_and_a_hook_on_all_modules(crossings, monkeypatch):
+    class Helped(Block):
+        def helper(self, input):
+            return input * 2
+
+        def forward(self, input):
+            return self.down(self.helper(self.up(input)))
+
+    (model, plain), input = compiled_and_plain(Helped()), torch.randn(4, 16)
+    model(input)
+    monkeypatch.setattr(Helped, "helper", lambda self, input: input * 3)
+    assert_same(model(input), plain(input))
+    assert len(crossings) == 2
+    with nn.modules.module.register_module_forward_hook(lambda _, __, result: result + 1):
+        assert_same(model(input), plain(input))
+
+
+def test_attention_takes_its_default_scale_from_each_width(crossings):
+    class Attends(nn.Module):
+        def forward(self, input):
+            return F.scaled_dot_product_attention(input, input, input)
+
+    model = primcache.optimize(Attends(), compile=True)
+    for width in (4, 64):
+        input = torch.randn(2, 3, 5, width)
+        assert_same(model(input), Attends()(input))
+    assert (crossings, traces_of(model)) == ([1, 1], 1)
+
+
+def test_images_of_any_size_share_a_trace(crossings):
+    plain = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3)).eval()
+    model = primcache.optimize(copy.deepcopy(plain), compile=True)
+    for side in (9, 200, 60):
+        input = torch.randn(1, 3, side, side + 1)
+        assert_same(model(input), plain(input))
+    assert (crossings, traces_of(model)) == ([2] * 3, 1)
+
+
+def test_a_trace_leaves_parameters_classes_and_random_numbers_alone(crossings, monkeypatch):
+    registered, drawn, lower = [], [], backend.lower
+
+    class Registered(Block):
+        def __init_subclass__(cls):
+            registered.append(cls)
+
+    def drawing(*graph):
+        with ThreadPoolExecutor(1) as pool:
+            drawn.append(pool.submit(torch.rand, 1).result())
+        return lower(*graph)
+
+    monkeypatch.setattr(backend, "lower", drawing)
+    model, _ = compiled_and_plain(Registered())
+    model(torch.ones(4, 16))
+    assert crossings == [STEPS]
+    assert not registered
+    assert drawn[0] != torch.rand(1)
+    torch.utils.swap_tensors(model.blocks[0].up.weight, nn.Parameter(torch.ones(40, 16)))
+
+
 def test_explain_tells_what_the_last_call_ran(crossings):
     (model, plain), input = compiled_and_plain(), torch.randn(4, 5, 16)
     assert "compiles at its first call" in primcache.explain(model)
@@ -182,9 +242,12 @@ def test_bad_input_raises_eagers_error_and_spoils_nothing(crossings):
 
 def test_a_guard_that_always_fails_ends_the_tracing(monkeypatch):
     monkeypatch.setattr(traces, "MOST_TRACES", 2)
-    (model, plain), input = compiled_and_plain(Block(), precision="int8"), torch.randn(4, 16)
+    (model, _), input = (
+        compiled_and_plain(Block(), Block(), precision="int8"),
+        torch.randn(4, 16),
+    )
     for scale in (0.1, 0.2, 0.3):
-        model.blocks[0].scale = scale
+        model.blocks[0].scale = model.blocks[1].scale = scale
         with primcache.record() as recording:
             model(input)
         assert {it.impl for it in recording.events if it.op == "linear"} == {"primcache:int8"}

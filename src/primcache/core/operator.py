@@ -155,6 +155,8 @@ class Operator:
     """Whether ``out=`` may have another dtype than the result."""
     reads_flags: bool = False
     """Whether torch's process-wide flags have a say in the problem."""
+    reads_width: bool = False
+    """Whether even a sizeless solution depends on the last size of the first operand."""
     takes_order: bool = False
     """Whether `problem` takes ``order=``, for a result that need not lie as eager's does."""
     overloads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

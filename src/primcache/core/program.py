@@ -39,7 +39,7 @@ class Step(NamedTuple):
     op: Operator
     attributes: tuple[Any, ...]
     holes: Sequence[int]
-    """Expressions."""
+    """The expressions that its solution depends on."""
     kind: int
     """Steps of one kind differ only in the sizes that their expressions give."""
     dtype: Any

@@ -61,6 +61,9 @@ class Optimized:
     _primcache_role: str | None
     _primcache_is_block: bool
 
+    def __init_subclass__(cls, **named: Any) -> None:
+        """The original's own would take this class for a new kind of module, and register it."""
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = self.__getstate__()  # type: ignore[attr-defined, unused-ignore]
         original, options = self._primcache_original, _options_of(self)

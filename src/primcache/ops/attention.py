@@ -133,6 +133,7 @@ SCALED_DOT_PRODUCT_ATTENTION = Operator(
     problem=_problem,
     candidates=routing.of("attention"),
     gradient=Gradient(_backward, reads=((0, 1, 2, 3),) * 4),
+    reads_width=True,  # for its default scale
 )
 ATTENTION = replace(
     SCALED_DOT_PRODUCT_ATTENTION,

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
+import threading
 import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
-from torch._guards import CompileId, TracingContext, tracing
+from torch._guards import CompileContext, CompileId, compile_context
 from torch.fx.experimental import _config as shapes_config
+
+_C: Any = torch._C
 
 lock = convert_frame.compile_lock
 """Dynamo traces on one thread at a time."""
@@ -23,47 +29,92 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "record_runtime_overhead": False,
+    # A weak reference to a parameter would make `torch.utils.swap_tensors` refuse it.
+    "invalidate_compile_context_weakrefs": True,
 }
+
+
+class Traced(NamedTuple):
+    holds: Callable[[Mapping[str, Any]], bool]
+    """Checks the guards on the function's arguments, by name."""
+    run: Callable[..., Any]
+    """To call in the function's place."""
+    inlined: Collection[types.CodeType]
 
 
 def trace(
     function: Any,
-    arguments: tuple[Any, ...],
+    arguments: dict[str, Any],
     backend: Callable[..., Any],
     open_numbers: str,
     opaque: type[torch.Tensor],
-) -> tuple[Callable[[Mapping[str, Any]], bool], Callable[..., Any]]:
+) -> Traced:
     """Traces a function of no globals as one graph, with every size left open. Runs none of it.
 
-    Gives the check of its guards, which takes the arguments by name, and what to call in its place.
     Nothing enters Dynamo's own cache, so its limit on graphs doesn't apply. `open_numbers` is a
     pattern for the integers that are left open although a module holds them. Tensors of the class
     `opaque` are guarded as plain ones are, and not by what they hold.
     """
-    namespace: dict[str, Any] = {"__name__": function.__module__, "__builtins__": __builtins__}
-    function = types.FunctionType(function.__code__.replace(), namespace)
+    code = function.__code__.replace()
+    namespace: dict[str, Any] = {"__name__": function.__module__, "__builtins__": vars(builtins)}
+    compiled = {}
+
+    def compile_graph(module: Any, inputs: Any) -> Any:
+        # All traces count as those of one function, of which `explain` tells the latest.
+        module.meta["dynamo_compile_id"] = CompileId(frame_id=-1, frame_compile_id=0)
+        compiled[module.meta["backend_id"]] = run = backend(module, inputs)
+        return run
+
     with (
         utils.get_metrics_context(),
         utils.dynamo_timed("primcache"),
+        compile_context(CompileContext(convert_frame.get_compile_id({}))),
         eval_frame.set_enable_dynamic(True),
         config.patch(_SETTINGS),
         torch.compiler.config.patch(dynamic_sources=open_numbers),
         # Sizes that are equal by chance would share a symbol, and their next values a new trace.
         shapes_config.patch(use_duck_shape=False),
+        _patched_for_this_thread(torch.random, "set_rng_state", _keep_random_state),
+        _patched_for_this_thread(_C, "_select_conv_backend", _select_convolution),
     ):
         with torch_function_mode_stack_state_mgr:
-            captured = convert_frame.fullgraph_capture(function, arguments)
-        output, graph = captured.graph_capture_output, captured.backend_input
-        if graph is not None:
-            # All traces count as those of one function, of which `explain` tells the latest.
-            graph.graph_module.meta["dynamo_compile_id"] = CompileId(
-                frame_id=-1, frame_compile_id=0
-            )
-            with tracing(TracingContext(graph.fake_mode)):
-                namespace[graph.backend_id] = backend(graph.graph_module, graph.example_inputs)
+            frame = code, namespace, arguments, vars(builtins), ()
+            output = convert_frame.compile_frame(*frame, compile_graph, True, set())
         hooks = Hooks(guard_filter_fn=functools.partial(_needed, opaque))
-        guards = output.build_guards(function.__code__, hooks).guard_manager
-    return guards.check, types.FunctionType(output.bytecode, namespace)
+        guards = output.build_guards(code, hooks).guard_manager
+        inlined = set(output.graph_capture_output().traced_code)
+        convert_frame.clear_compile_context_weakrefs(output.tracer_output, compile_graph)
+    # Dynamo wraps each graph to hide it from itself, and it never sees these run.
+    namespace |= compiled
+    return Traced(guards.check, types.FunctionType(output.bytecode, namespace), inlined)
+
+
+@contextmanager
+def _patched_for_this_thread(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """`stand_in` gets the usual function before its arguments."""
+    usual, thread = getattr(owner, name), threading.get_ident()
+
+    def choose(*positional: Any, **named: Any) -> Any:
+        if threading.get_ident() != thread:
+            return usual(*positional, **named)
+        return stand_in(usual, *positional, **named)
+
+    with mock.patch.object(owner, name, choose):
+        yield
+
+
+def _keep_random_state(*_: object) -> None:
+    """A trace draws no number. Going back to the state before it would repeat other threads'."""
+
+
+def _select_convolution(usual: Any, input: Any, weight: Any, **options: Any) -> Any:
+    """torch's choice guards on the size of every layer's images, at the price of many traces.
+
+    It matters only for the result's layout, which is the same for all if nothing is channels-last.
+    """
+    if input.device.type == "cpu" and input.is_contiguous() and weight.is_contiguous():
+        return _C._ConvBackend.Mkldnn
+    return usual(input, weight, **options)
 
 
 def _needed(opaque: type, guards: Sequence[Any]) -> list[bool]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,15 +24,15 @@ from primcache.pytorch import compat
 Forward = Callable[..., Any]
 
 MOST_TRACES = 24
-"""That one block may ask for. Past it, a guard is likely to fail on every call."""
+"""That one block may have run by. Past it, a guard is likely to fail on every call."""
 _KEPT_FOR_A_CLASS = 64
 
 
 class Trace(NamedTuple):
     holds: Callable[[Mapping[str, Any]], bool]
     run: Forward
-    forwards: Sequence[tuple[Any, Forward]]
-    """Of the classes in the block. Dynamo has no guard against a patch of these."""
+    methods: Sequence[tuple[type, str, object]]
+    """Those of the block's classes that it ran. Dynamo has no guard against a patch of these."""
 
 
 @dataclass
@@ -114,10 +115,10 @@ class _Obstacle:
 
 
 def _first_that_holds(traces: Sequence[Trace], given: Mapping[str, Any]) -> Trace | None:
-    for trace in traces:
+    for trace in () if compat.has_global_hooks() else traces:  # no guard sees those
         if trace.holds(given):
-            for kind, forward in trace.forwards:
-                if kind.forward is not forward:
+            for kind, name, method in trace.methods:
+                if getattr(kind, name, None) is not method:
                     break
             else:
                 return trace
@@ -131,11 +132,14 @@ def _find(module: nn.Module, block: Block, given: Mapping[str, Any]) -> Trace | 
     known = _classes[type(module)]
     if trace := _first_that_holds(tuple(known.traces), given):
         return trace
-    kind = (*map(type, module.modules()), *given["named"], *map(_kind_of, arguments))
+    flags = (it for inner in module.modules() for it in vars(inner).values() if type(it) is bool)
+    kind = (*map(type, module.modules()), *flags, *given["named"], *map(_kind_of, arguments))
     if reason := known.failures.get(kind):
         return _Obstacle(reason, spares_parts=True)
-    if block.made >= MOST_TRACES:
-        return _Obstacle(f"the guards of its {block.made} traces all failed", spares_parts=True)
+    if len(block.traces) >= MOST_TRACES:
+        return _Obstacle(
+            f"the guards of its {len(block.traces)} traces all failed", spares_parts=True
+        )
     try:
         # This brings in all of Dynamo, which plain `optimize` has no use for.
         from primcache.pytorch import compat_dynamo
@@ -145,16 +149,35 @@ def _find(module: nn.Module, block: Block, given: Mapping[str, Any]) -> Trace | 
         if trace := _first_that_holds(tuple(known.traces), given):  # another thread was faster
             return trace
         try:
-            holds, run = compat_dynamo.trace(
-                _call, tuple(given.values()), backend.lower, caches.OPEN_NUMBERS, FrozenWeight
+            holds, run, inlined = compat_dynamo.trace(
+                _call, dict(given), backend.lower, caches.OPEN_NUMBERS, FrozenWeight
             )
         except Exception as error:  # whatever Dynamo can't follow, eager still can
             return _Obstacle(_describe(error), spares_parts=True, kind=kind)
-        kinds = {getattr(it, "_primcache_original", type(it)) for it in module.modules()}
-        trace = Trace(holds, run, [(kind, kind.forward) for kind in kinds])
+        trace = Trace(holds, run, _methods_among(inlined, module))
         block.made += 1
         known.traces.appendleft(trace)
     return trace
+
+
+def _methods_among(codes: Collection[CodeType], block: nn.Module) -> list[tuple[type, str, object]]:
+    kinds = {getattr(it, "_primcache_original", type(it)) for it in block.modules()}
+    return [
+        (kind, name, getattr(kind, name))
+        for kind in kinds
+        for name in {
+            name
+            for base in kind.__mro__[: kind.__mro__.index(nn.Module)]
+            for name, member in vars(base).items()
+            if isinstance(member, FunctionType | staticmethod | property)
+            and (name == "forward" or _code_of(member) in codes)
+        }
+    ]
+
+
+def _code_of(member: Any) -> CodeType | None:
+    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    return getattr(function, "__code__", None)
 
 
 def _kind_of(argument: object) -> Hashable:

@@ -205,6 +205,8 @@ class Builder:
 
         op, attributes, dtype = call[0], plain(call[2]), example(node).dtype
         shapes = [self._shapes.get(index) for index in operands]
+        if op.reads_width:
+            holes.append(self._sizes.of(self._shapes[operands[0]][-1]))
         # By their spelling, since symbolic sizes have no hash, and 1 equals 1.0.
         key = op, repr((attributes, shapes, dtype))
         kind = self._kinds[key] = self._kinds.get(key) or 1 + next(_kinds)

@@ -128,7 +128,7 @@ def test_no_other_module_asks_what_the_processor_has():
 def test_the_manual_has_the_table():
     lines = ["| operators | call | needs | `impl` |", "| --- | --- | --- | --- |"]
     for operators, condition, needs, (name, _) in routing.TABLE:
-        who = {"onednn": "oneDNN's own name", "torch": "none: torch computes it"}
+        who = {"onednn": "oneDNN's own name"}
         cells = operators, condition.text, needs or "", who.get(name, f"`{name}`")
         lines.append(f"| {' | '.join(cells)} |".replace("|  |", "| |"))
     table = "\n".join(lines)

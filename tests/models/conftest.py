@@ -37,8 +37,9 @@ def crossings(monkeypatch):
         return load_program(program), sum(value.kind == Kind.CALL for value in program.values)
 
     def counting(loaded, *rest):
-        outputs = run_program(loaded[0], *rest)
-        counts.extend([] if outputs is None else [loaded[1]])
+        counts.append(loaded[1])
+        if (outputs := run_program(loaded[0], *rest)) is None:
+            counts.pop()
         return outputs
 
     monkeypatch.setattr(front, "load_program", loading)

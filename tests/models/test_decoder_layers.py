@@ -87,10 +87,12 @@ def test_what_is_nearly_a_norm_is_left_alone(name):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x, w: normed(x) * (2.0 + w), lambda x, w: w[:, None] * normed(x)]
+    ("function", "steps"),
+    [(lambda x, w: normed(x) * (2.0 + w), []), (lambda x, w: w[:, None] * normed(x), ["mul"])],
 )
-def test_what_is_nearly_a_weight_is_applied_by_torch(function):
-    assert operators_of(function, torch.randn(2, 6, 6), torch.randn(6)) == ["model_rms_norm"]
+def test_what_is_nearly_a_weight_is_applied_afterwards(function, steps):
+    inputs = torch.randn(2, 6, 6), torch.randn(6)
+    assert operators_of(function, *inputs) == ["model_rms_norm", *steps]
 
 
 def turned(x, cos, sin, swap=lambda low, high: (-high, low), cut=None):

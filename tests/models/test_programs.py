@@ -24,7 +24,7 @@ def padded_tokens(length):
     ("make", "make_inputs", "calls"),
     [
         (small_models.bert, padded_tokens, [1, 2 * 9 + 1]),
-        (small_models.resnet, lambda size: [torch.randn(2, 3, size + 40, size + 51)], [13]),
+        (small_models.resnet, lambda size: [torch.randn(2, 3, size + 40, size + 51)], [14]),
     ],
 )
 def test_a_models_layers_take_one_crossing(compile_model, crossings, make, make_inputs, calls):
@@ -84,7 +84,7 @@ def split_with_a_part_left_over(first, second, x):
         (reshaped_in_place, [1]),
         (split_with_a_part_left_over, [2]),
         (lambda first, second, x: (second(torch.cat([first.weight, first(x)])),), [3]),
-        (lambda first, second, x: (first(x), second(x.sigmoid()).T), [2]),
+        (lambda first, second, x: (first(x), second(x.sigmoid()).T), [3]),
         (lambda first, second, x: (second((hidden := first(x)).view(2, 3, 6)), hidden[1:]), [2]),
         (lambda first, second, x: (second(first(x).transpose(0, 1)),), [2]),
         (lambda first, second, x: (second(first(x).transpose(0, 1).contiguous()),), [2]),

@@ -104,8 +104,6 @@ class Binding:
                 self._adopt(candidate)
             except Unsupported as unsupported:
                 refusal = unsupported.reason, unsupported.detail
-                if candidate.solve is None:
-                    break
             else:
                 forms = [(meta.dtype, meta.order) if meta else None for meta in metas]
                 family = op.name, threads, attributes, self.problem.family, forms
@@ -114,8 +112,6 @@ class Binding:
         raise Unsupported(*refusal or ("unimplemented", "no kernel takes this call"))
 
     def _adopt(self, candidate: Candidate) -> None:
-        if candidate.solve is None:
-            raise Unsupported("slower", "torch is faster for this operator and layout")
         op, operands, _, threads, _ = self.signature
         solution = self.solution = candidate.solve(self.problem)
         solution.steps.threads = threads

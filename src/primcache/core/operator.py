@@ -106,8 +106,8 @@ class Candidate(NamedTuple):
     """One way to solve an operator's problems."""
 
     name: str
-    """``onednn``, ``primcache:NAME`` for a kernel of our own, or ``torch`` where that is faster."""
-    solve: Callable[[Any], Solution] | None
+    """``onednn``, or ``primcache:NAME`` for a kernel of our own."""
+    solve: Callable[[Any], Solution]
     """May raise `Unsupported`, which passes the problem on to the next candidate."""
 
 

@@ -1,5 +1,6 @@
 """Memory stays level, however many plans are built and however many shapes arrive."""
 
+import itertools
 import json
 import random
 
@@ -115,3 +116,36 @@ def test_a_compiled_model_is_level_over_image_sizes(has_ours, sizes, capacity, m
     assert max(resident[half:]) - max(resident[:half]) < 24 * MIB
     # Each kernel reserves 256 KiB, so one leak for each size would be over 100 MiB.
     assert max(code[half:]) - max(code[:half]) < 32 * MIB
+
+
+def attend(batch, queries, keys):
+    query, key = (torch.ones(batch, 2, length, 8) for length in (queries, keys))
+    primcache.scaled_dot_product_attention(query, key, key)
+
+
+def convolving():
+    layer = primcache.optimize(nn.Conv2d(4, 10, 3).bfloat16())
+    return lambda batch, height, width: layer(torch.ones(batch, 4, height, width).bfloat16())
+
+
+@pytest.mark.parametrize("rounds", [3, pytest.param(6, marks=LONG)])
+@pytest.mark.parametrize("make", [lambda: attend, convolving], ids=["attention", "convolution"])
+@torch.no_grad()
+def test_memory_is_level_over_shapes_that_never_come_again(make, rounds):
+    """What is kept of shapes is bounded by 8,192, so the first so many fill every table."""
+    torch.set_num_threads(1)
+    call, before, peaks = make(), primcache.stats(), []
+    shapes = list(itertools.product(range(1, 2 * rounds + 1), range(3, 67), range(3, 67)))
+    random.Random(0).shuffle(shapes)
+    for start in range(0, len(shapes), 8192):
+        samples = []
+        for index, shape in enumerate(shapes[start : start + 8192]):
+            call(*shape)
+            if index % 256 == 255:
+                samples.append((heap_bytes(), resident_bytes()))
+        peaks.append(tuple(map(max, zip(*samples, strict=True))))
+    counted = primcache.stats() - before
+    assert (counted.calls, counted.fallbacks) == (8192 * rounds, {})
+    heap, resident = (last - second for last, second in zip(peaks[-1], peaks[1], strict=True))
+    assert heap < 3 * MIB
+    assert resident < 8 * MIB

@@ -12,7 +12,7 @@ from support.outcomes import ISAS, in_our_kernel, on_route, with_features
 from torch import nn
 
 import primcache
-from primcache.models import registry
+from primcache.models.weights import registry
 from primcache.ops import fusion
 from primcache.ops.convolution import OPERATORS, Sides, attributes_of
 from primcache.pytorch.dispatch import call

@@ -19,8 +19,8 @@ from support.outcomes import (
 from torch import nn
 
 import primcache
-from primcache.models import registry
 from primcache.models.layers.convolution import convolution
+from primcache.models.weights import registry
 
 sizes = st.integers(3, 9) | st.sampled_from([14, 27])
 paddings = st.integers(0, 3)

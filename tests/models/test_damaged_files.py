@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.stored import TOKENS, Mixed, frozen, joined, split
 
 import primcache
-from primcache.models import stored_file
+from primcache.models.weights import stored_file
 
 VALUES = st.sampled_from(
     [None, True, -1, 0, 1, 2**31, 2**63, 2**70, 0.5, "", "\x1b", "I32", "BF16", "bfloat16", "int64"]

@@ -27,7 +27,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import primcache
-from primcache.models import registry
+from primcache.models.weights import registry
 from primcache.pytorch import storages
 
 

@@ -11,7 +11,7 @@ from support.weights import packed_bytes, randomised, with_packed_weights
 from torch import nn
 
 import primcache
-from primcache.models import registry
+from primcache.models.weights import registry
 
 MODELS = {
     "linear": (small_models.mlp, lambda: torch.randn(5, 24)),

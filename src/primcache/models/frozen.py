@@ -13,7 +13,7 @@ from primcache.core.binding import Binding, Signature
 from primcache.core.dtypes import FLOAT32, FLOATS
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
-from primcache.models.read_only import ReadOnly, StateValue, refuse
+from primcache.models.weights.read_only import ReadOnly, StateValue, refuse
 from primcache.ops.products import LINEAR
 from primcache.pytorch import compat, huge_pages
 from primcache.pytorch.packing import PackedWeight, Precision, unpack_rows

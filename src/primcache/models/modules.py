@@ -30,8 +30,8 @@ from primcache.models.layers import (
     weight_norm,
 )
 from primcache.models.layers.layer import defined_as
-from primcache.models.read_only import StateValue
-from primcache.models.registry import Derivation
+from primcache.models.weights.read_only import StateValue
+from primcache.models.weights.registry import Derivation
 from primcache.pytorch.compat import (
     count_dispatch_modes,
     hiding_parameters,

@@ -9,11 +9,12 @@ from typing import NoReturn, TypedDict, TypeVar
 
 from torch import nn
 
-from primcache.models import freezing, modules, padding_survey, registry
+from primcache.models import freezing, modules, padding_survey
 from primcache.models.capture.blocks import blocks_of
-from primcache.models.explanation import warn_if_nothing_is_taken
+from primcache.models.explaining.explanation import warn_if_nothing_is_taken
 from primcache.models.frozen import contents_of
 from primcache.models.modules import Optimized, walk
+from primcache.models.weights import registry
 from primcache.observe.text import printable
 from primcache.pytorch.packing import Precision, check_precision
 

@@ -11,9 +11,9 @@ from torch.fx import GraphModule
 
 from primcache.core.front import front
 from primcache.core.program import Program
-from primcache.models import registry
 from primcache.models.explaining.origins import mark_sites
 from primcache.models.graph.building import Inputs
+from primcache.models.weights import registry
 from primcache.pytorch import compat
 from primcache.pytorch.fallback import needs_gradient
 

@@ -19,11 +19,15 @@ from torch._guards import CompileContext, CompileId, compile_context
 from torch.fx.experimental import _config as shapes_config
 
 _C: Any = torch._C
+_compiler_config: Any = torch.compiler.config
+_shapes_config: Any = shapes_config
 
 lock = convert_frame.compile_lock
 """Dynamo traces on one thread at a time."""
 
 _OUTSIDE = "TYPE_MATCH", "TENSOR_MATCH", "DUPLICATE_INPUT"
+_IDLE_HOOKS = "._backward_hooks", "._backward_pre_hooks", "hooks_with_kwargs"
+"""A trace makes no gradient, and the last only describe the forward hooks, which are guarded."""
 _SETTINGS = {
     "specialize_float": True,
     "skip_nnmodule_hook_guards": False,
@@ -71,15 +75,24 @@ def trace(
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
         eval_frame.set_enable_dynamic(True),
         config.patch(_SETTINGS),
-        torch.compiler.config.patch(dynamic_sources=open_numbers),
+        _compiler_config.patch(dynamic_sources=open_numbers),
         # Sizes that are equal by chance would share a symbol, and their next values a new trace.
-        shapes_config.patch(use_duck_shape=False),
+        _shapes_config.patch(use_duck_shape=False),
         _patched_for_this_thread(torch.random, "set_rng_state", _keep_random_state),
         _patched_for_this_thread(_C, "_select_conv_backend", _select_convolution),
     ):
         with torch_function_mode_stack_state_mgr:
-            frame = code, namespace, arguments, vars(builtins), ()
-            output = convert_frame.compile_frame(*frame, compile_graph, True, set())
+            closure: Any = ()
+            output = convert_frame.compile_frame(
+                code,
+                namespace,
+                arguments,
+                vars(builtins),
+                closure,
+                compile_graph,
+                one_graph=True,
+                restart_reasons=set(),
+            )
         hooks = Hooks(guard_filter_fn=functools.partial(_needed, opaque))
         guards = output.build_guards(code, hooks).guard_manager
         inlined = set(output.graph_capture_output().traced_code)
@@ -118,10 +131,11 @@ def _select_convolution(usual: Any, input: Any, weight: Any, **options: Any) -> 
 
 
 def _needed(opaque: type, guards: Sequence[Any]) -> list[bool]:
-    """The guards on the inside of a tensor subclass run Python, which would double their time."""
+    """Guards are most of a block's Python time, and those inside a tensor subclass the slowest."""
     insides = tuple({f"{guard.name}." for guard in guards if type(guard.value) is opaque})
     return [
-        not any(inside in guard.name for inside in insides)
+        not guard.name.endswith(_IDLE_HOOKS)
+        and not any(inside in guard.name for inside in insides)
         and not (type(guard.value) is opaque and guard.guard_type not in _OUTSIDE)
         for guard in guards
     ]

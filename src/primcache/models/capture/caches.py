@@ -39,7 +39,7 @@ class Focus:
         return self.length
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.whole)
+        yield from self.whole
 
 
 Focused = list[tuple[Any, str, Focus]]

@@ -10,7 +10,7 @@ from primcache.observe.text import printable
 
 if TYPE_CHECKING:
     from primcache.models.explaining.compiled import Compilation
-    from primcache.models.explanation import LayerReport
+    from primcache.models.explaining.explanation import LayerReport
 
 _MOST_ROWS, _MOST_BREAKS, _MOST_OPERATORS = 15, 4, 8
 _NAMES_WIDTH = 40

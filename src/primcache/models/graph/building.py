@@ -26,7 +26,7 @@ from primcache.models.graph.nodes import example
 from primcache.models.graph.padded_rows import PaddedRows
 from primcache.models.graph.sizes import SYMBOLIC, Sizes
 from primcache.models.layers import LAYERS
-from primcache.models.registry import Source
+from primcache.models.weights.registry import Source
 from primcache.ops.decoder import CAT
 from primcache.pytorch.tensors import dtype_of
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from primcache.core.operator import Operator
-from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.layers import weight_norm
 from primcache.models.layers.layer import Derived, reads_afresh
-from primcache.models.registry import Derivation, Source
+from primcache.models.weights import registry
+from primcache.models.weights.registry import Derivation, Source
 from primcache.ops import fusion
 from primcache.pytorch import compat
 from primcache.pytorch.packing import Precision

@@ -12,7 +12,7 @@ from torch.fx import Node
 from primcache.core import settings
 from primcache.core.operator import Call, Operator
 from primcache.models.frozen import contents_of, refuse_gradient
-from primcache.models.registry import Derivation, Source
+from primcache.models.weights.registry import Derivation, Source
 from primcache.observe import setbacks
 from primcache.observe.calls import call_site
 from primcache.pytorch.compat import is_in_forward_ad, is_transforming

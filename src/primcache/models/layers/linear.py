@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from primcache.core.operator import Call
-from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls
 from primcache.models.layers import folding
 from primcache.models.layers.layer import Derived, Layer
 from primcache.models.layers.opaque import autocast_dtype, layer_operator, with_precision
-from primcache.models.registry import Source
+from primcache.models.weights import registry
+from primcache.models.weights.registry import Source
 from primcache.ops.products import LINEAR
 
 

@@ -19,10 +19,10 @@ from torch.overrides import TorchFunctionMode
 from primcache.core import settings
 from primcache.core.errors import Unsupported, require
 from primcache.core.front import front
-from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.layers.layer import Layer, reads_afresh
-from primcache.models.registry import Derivation, Entry
+from primcache.models.weights import registry
+from primcache.models.weights.registry import Derivation, Entry
 from primcache.ops.products import LINEAR
 from primcache.ops.recurrent import RECURRENCE, interleaved
 from primcache.pytorch.compat import hidden_from_dynamo, is_dynamo_loaded

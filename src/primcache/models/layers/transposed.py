@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from primcache.core.operator import Call
-from primcache.models import registry
 from primcache.models.graph import nodes
 from primcache.models.layers import folding
 from primcache.models.layers.images import is_torchs_own, shows_its_layout, where_faster
 from primcache.models.layers.layer import Derived, Layer, reads_afresh
 from primcache.models.layers.weight_norm import normed
-from primcache.models.registry import Derivation, Source
+from primcache.models.weights import registry
+from primcache.models.weights.registry import Derivation, Source
 from primcache.ops import transposed
 from primcache.ops.transposed import OF_MATRICES, OF_WEIGHTS, attributes_of, form_of
 from primcache.pytorch.tensors import meta_of

@@ -21,8 +21,8 @@ from primcache.core import library
 from primcache.core.dtypes import FLOATS
 from primcache.core.front import Stamp, front
 from primcache.core.settings import current as current_settings
-from primcache.models import watching
 from primcache.models.frozen import contents_of
+from primcache.models.weights import watching
 from primcache.pytorch import compat
 from primcache.pytorch.packing import PackedWeight, Precision
 from primcache.pytorch.tensors import dtype_of, meta_of, over

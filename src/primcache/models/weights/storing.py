@@ -21,10 +21,11 @@ from torch import Tensor, nn
 
 from primcache.core.dtypes import FLOATS
 from primcache.core.layout import Meta
-from primcache.models import modules, registry, stored_file
+from primcache.models import modules
 from primcache.models.frozen import Contents, FrozenWeight, contents_of
 from primcache.models.layers import weight_norm
 from primcache.models.optimization import Model, optimize, options_of
+from primcache.models.weights import registry, stored_file
 from primcache.observe.text import printable
 from primcache.pytorch.packing import check_precision
 from primcache.pytorch.tensors import dtype_of, meta_of

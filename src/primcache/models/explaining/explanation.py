@@ -12,7 +12,7 @@ from torch import nn
 
 from primcache.core import library
 from primcache.core.dtypes import FLOATS
-from primcache.models import hugging_face, modules, registry, watching
+from primcache.models import hugging_face, modules
 from primcache.models.explaining import text
 from primcache.models.explaining.compiled import Compilation
 from primcache.models.frozen import contents_of
@@ -20,6 +20,7 @@ from primcache.models.layers.folding import stored_weight
 from primcache.models.layers.opaque import autocast_dtype
 from primcache.models.layers.transformer import leaves_its_parts
 from primcache.models.modules import Optimized, walk
+from primcache.models.weights import registry, watching
 from primcache.pytorch import compat
 from primcache.pytorch.packing import PackedWeight
 from primcache.pytorch.tensors import dtype_of

@@ -54,6 +54,7 @@ def test_only_compat_has_torchs_private_names():
     ours = our_private_names()
     found = {name: set(foreign_private_names(tree, ours)) for name, tree in SOURCES.items()}
     assert len(found.pop("pytorch/compat.py")) > 20
+    assert found.pop("pytorch/compat_dynamo.py")
     assert {name: names for name, names in found.items() if names} == {}
 
 

@@ -1,5 +1,6 @@
 """Who computes what on each kind of processor, and that the manual says so."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -127,9 +128,9 @@ def test_no_other_module_asks_what_the_processor_has():
 
 def test_the_manual_has_the_table():
     lines = ["| operators | call | needs | `impl` |", "| --- | --- | --- | --- |"]
-    for operators, condition, needs, (name, _) in routing.TABLE:
-        who = {"onednn": "oneDNN's own name"}
-        cells = operators, condition.text, needs or "", who.get(name, f"`{name}`")
+    for (operators, condition, needs), rows in itertools.groupby(routing.TABLE, lambda it: it[:3]):
+        names = (f"`{row.candidate.name}`".replace("`onednn`", "oneDNN's") for row in rows)
+        cells = operators, condition.text, needs or "", ", then ".join(names)
         lines.append(f"| {' | '.join(cells)} |".replace("|  |", "| |"))
     table = "\n".join(lines)
     manual = (ROOT / "docs" / "kernels.md").read_text()

@@ -22,8 +22,8 @@ from primcache.models.layers import FORWARDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
-NAMES = {name.rpartition(".")[2] for name in FORWARDS if name.startswith("torch.")}
-KNOWN = tuple(getattr(nn, name) for name in NAMES)
+KNOWN = tuple(pkgutil.resolve_name(name) for name in FORWARDS if name.startswith("torch."))
+NAMES = {cls.__name__ for cls in KNOWN}
 
 
 def descendants(cls):
@@ -67,7 +67,9 @@ def test_of_all_torchs_classes_only_the_plain_ones_are_taken():
             row = primcache.explain(module).splitlines()[1]
             assert " left " in row
             assert f"{cls.__module__}.{cls.__name__}" in row or "lazy" in row, row
-    assert taken == {*KNOWN, nn.modules.linear.NonDynamicallyQuantizableLinear}
+    heirs = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+    heirs += nn.UpsamplingBilinear2d, nn.UpsamplingNearest2d
+    assert taken == {*KNOWN, *heirs, nn.modules.linear.NonDynamicallyQuantizableLinear}
     assert sum(cls.__name__ in NAMES for cls in left) > 20
 
 

@@ -11,7 +11,7 @@ from primcache.accuracy import _logits
 from primcache.accuracy._copies import Subject
 from primcache.accuracy._result import LayerCost
 from primcache.accuracy._run import Conditions, run
-from primcache.models import modules
+from primcache.models import modules, recognition
 from primcache.models.optimization import restore
 from primcache.pytorch.packing import Precision
 
@@ -29,11 +29,11 @@ def costliest_layers(
         return run(Subject(model, inputs), conditions).results
 
     plain, errors = outputs(), {}
-    for name, module, parent in modules.walk(model):
+    for name, module, parent in recognition.walk(model):
         if (
             name not in spared
-            and modules.storage_of(module)
-            and not modules.obstacle(module, parent)
+            and recognition.storage_of(module)
+            and not recognition.obstacle(module, parent)
         ):
             modules.take(module, precision)
             errors[name] = _error(outputs(), plain)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from primcache.accuracy._run import Candidate
-from primcache.models import modules
+from primcache.models import modules, recognition
 from primcache.models.frozen import contents_of
 from primcache.models.optimization import optimize, options_of
 from primcache.pytorch.arrays import plain
@@ -88,7 +88,7 @@ def precisions_in(model: nn.Module) -> dict[str, Precision | None]:
     return {
         name: module._primcache_precision
         for name, module in model.named_modules()
-        if modules.storage_of(module) and isinstance(module, modules.Optimized)
+        if recognition.storage_of(module) and isinstance(module, modules.Optimized)
     }
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from primcache.core import heap, library
 from primcache.core.dtypes import FLOATS
 from primcache.core.front import front
-from primcache.models import modules
+from primcache.models import modules, recognition
 from primcache.models.frozen import Contents, FrozenWeight, contents_of, first_format
 from primcache.models.weights import registry
 from primcache.models.weights.read_only import StateValue, refuse
@@ -27,18 +27,18 @@ def freeze(model: nn.Module, taken: set[nn.Module], left: set[nn.Module]) -> Non
     """
     owners: defaultdict[int, list[Any]] = defaultdict(list)
     for module in model.modules():
-        if module in taken and modules.storage_of(module) and _can_pack(module.weight):
+        if module in taken and recognition.storage_of(module) and _can_pack(module.weight):
             owners[id(module.weight)].append(module)
     readers = {key: [*group] for key, group in owners.items()}
     for table in model.modules():
         # With `max_norm`, reading a row writes to it.
         if isinstance(table, nn.Embedding) and table not in left and table.max_norm is None:
             group = owners.get(id(table.weight))
-            if group and modules.storage_of(group[0]) is registry.AS_STORED:
+            if group and recognition.storage_of(group[0]) is registry.AS_STORED:
                 readers[id(table.weight)].append(table)
     shared = _shared(model, readers)
     for key, group in owners.items():
-        precision, storages = group[0]._primcache_precision, {*map(modules.storage_of, group)}
+        precision, storages = group[0]._primcache_precision, {*map(recognition.storage_of, group)}
         weight = group[0].weight
         if key in shared or len(storages) > 1:
             for module in group:
@@ -81,7 +81,7 @@ def _can_pack(weight: Any) -> bool:
 
 
 def _pack(module: Any) -> None:
-    derivation = modules.storage_of(module)
+    derivation = recognition.storage_of(module)
     assert derivation is not None
     entry = registry.current(derivation, (module.weight,), precision=module._primcache_precision)
     if entry and module.weight.dim() == 2:

@@ -16,7 +16,6 @@ import wrapt
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from primcache._transformers import NAME
 from primcache.core import settings
 from primcache.models import hugging_face_code as source
 from primcache.models.layers.layer import defined_as
@@ -24,6 +23,8 @@ from primcache.ops.attention import scaled_dot_product_attention
 from primcache.pytorch.compat import count_dispatch_modes, is_jit_tracing
 from primcache.pytorch.fallback import needs_gradient
 
+NAME = "primcache"
+"""Under which `primcache._transformers` registers `attention`."""
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 _ONLY_IN_EAGER = ("softcap", "s_aux", "sinks", "output_attentions")
 _NOT_FOR_ATTENTION = frozenset(

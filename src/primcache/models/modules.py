@@ -1,4 +1,4 @@
-"""Which modules `optimize` takes, and the classes that it gives them.
+"""The classes that `optimize` gives to the modules that it takes.
 
 A taken module keeps its identity and all its state. Only its class changes, to a subclass of the
 same name whose ``forward`` calls primcache. So it is with a module that has a role in `padding`,
@@ -8,13 +8,12 @@ and with a block that is captured.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from primcache.models import hugging_face, padding
@@ -23,15 +22,19 @@ from primcache.models.frozen import FrozenWeight, contents_of, refuse_gradient
 from primcache.models.layers import (
     CHECKS,
     FORWARDS,
-    RECOGNISERS,
-    STORAGES,
     TAKE_ANY_CALL,
     TRACED,
     weight_norm,
 )
-from primcache.models.layers.layer import defined_as
+from primcache.models.recognition import (
+    ATTENTION,
+    has_known_forward,
+    is_known,
+    known_base,
+    original_of,
+    storage_of,
+)
 from primcache.models.weights.read_only import StateValue
-from primcache.models.weights.registry import Derivation
 from primcache.pytorch.compat import (
     count_dispatch_modes,
     hiding_parameters,
@@ -42,7 +45,6 @@ from primcache.pytorch.packing import Precision
 
 _FORMAT_VERSIONS = (1, 2, 3)
 """The first has no `_Options`, the second all but the last, and the third all."""
-_ATTENTION = "transformers' attention"
 
 
 class _Options(NamedTuple):
@@ -90,46 +92,11 @@ class Optimized:
             return super()._apply(fn, *rest, **named)  # type: ignore[misc]
 
 
-def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
-    """Each module under each of its names, with its parent there."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    named = dict(model.named_modules(remove_duplicate=False))
-    for name, module in named.items():
-        yield name, module, named[name.rpartition(".")[0]] if name else None
-
-
-def _full_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def _known_base(cls: type) -> str | None:
-    """The class among `FORWARDS` that this one is or derives from, or what it is known to do."""
-    bases = [base for base in cls.__mro__ if not issubclass(base, Optimized)]
-    if name := next((name for name in map(_full_name, bases) if name in FORWARDS), None):
-        return name
-    if hugging_face.is_attention(bases[0]):
-        return _ATTENTION
-    return next((name for name, recognises in RECOGNISERS.items() if recognises(bases[0])), None)
-
-
-def _has_known_forward(cls: Any) -> bool:
-    base = _known_base(cls)
-    if base == _ATTENTION or base in RECOGNISERS:
-        return True
-    return base is not None and defined_as(cls.forward) == f"{base}.forward"
-
-
-def storage_of(module: nn.Module) -> Derivation | None:
-    """How a module's weight is stored, if it is one that gets packed."""
-    return STORAGES.get(_known_base(type(module)) or "")
-
-
 def take(module: nn.Module, precision: Precision | None, is_frozen: bool = False) -> None:
     """Gives a module, taken before or not, the class for these options."""
     precision = precision if is_frozen or storage_of(module) else None
     options = _options_of(module)._replace(precision=precision, is_frozen=is_frozen)
-    _change_class(module, _optimized_class(_original_of(module), options))
+    _change_class(module, _optimized_class(original_of(module), options))
 
 
 def _options_of(module: object) -> _Options:
@@ -165,13 +132,13 @@ def _divide(block: nn.Module) -> None:
 
 def _change(module: nn.Module, options: _Options) -> None:
     if options != _options_of(module):
-        original, is_plain = _original_of(module), not (any(options) or is_known(module))
+        original, is_plain = original_of(module), not (any(options) or is_known(module))
         _change_class(module, original if is_plain else _optimized_class(original, options))
 
 
 def release(module: nn.Module) -> None:
     """Gives a module its own class back."""
-    _change_class(module, _original_of(module))
+    _change_class(module, original_of(module))
     traces.forget(module)
 
 
@@ -183,12 +150,6 @@ def _change_class(module: nn.Module, cls: Any) -> None:
     weight_norm.adapt_hook(module, bool(issubclass(cls, Optimized) and storage_of(module)))
 
 
-def _original_of(module: nn.Module) -> Any:
-    if isinstance(module, Optimized):
-        return module._primcache_original
-    return parametrize.type_before_parametrizations(module)
-
-
 @functools.cache
 def _optimized_class(original: Any, options: _Options) -> Any:
     members = {
@@ -197,8 +158,8 @@ def _optimized_class(original: Any, options: _Options) -> Any:
         "__module__": original.__module__,
         "__doc__": original.__doc__,
     }
-    base = _known_base(original)
-    if base == _ATTENTION:
+    base = known_base(original)
+    if base == ATTENTION:
         members |= hugging_face.MEMBERS
     elif base:
         members["forward"] = _forward(original, base, options.precision, options.is_frozen)
@@ -265,50 +226,6 @@ def _is_inference(module: Any, input: object) -> bool:
     return not is_differentiated and type(input) in (Tensor, nn.Parameter)
 
 
-def can_take_class(cls: type) -> bool:
-    """Whether nothing about a class keeps `optimize` from taking its modules."""
-    return _has_known_forward(cls) and cls.__module__ != parametrize.__name__
-
-
-def is_known(module: nn.Module) -> bool:
-    return _known_base(type(module)) is not None
-
-
-def is_attention(module: nn.Module) -> bool:
-    return _known_base(type(module)) == _ATTENTION
-
-
-def namesake(module: nn.Module) -> str | None:
-    """The full name of a module's class, if that has nothing but its name from a known one."""
-    cls = type(module)
-    is_named_alike = any(name.endswith(f".{cls.__name__}") for name in FORWARDS)
-    return _full_name(cls) if is_named_alike and not is_known(module) else None
-
-
-def obstacle(module: nn.Module, parent: nn.Module | None) -> str | None:
-    """Why a module of a known kind can't be taken, if it can't."""
-    cls = _original_of(module)
-    base = _known_base(cls)
-    assert base is not None
-    if "forward" in vars(module):
-        return "it has its own forward"
-    if base == _ATTENTION:
-        return hugging_face.obstacle(module)
-    if not _has_known_forward(cls):
-        return f"its class, {_full_name(cls)}, has its own forward"
-    if (is_intact := CHECKS[base]) and not is_intact(module):
-        return "a function that its forward calls has been replaced"
-    if isinstance(module, LazyModuleMixin):
-        return "it is lazy and has not run yet"
-    if parametrize.is_parametrized(module) and not (
-        storage_of(module) and weight_norm.parts_of(module)
-    ):
-        return "its weight is computed by a parametrization"
-    if isinstance(parent, nn.MultiheadAttention) and obstacle(parent, None):
-        return "MultiheadAttention reads its weight and never calls it"
-    return None
-
-
 def _unpickle(version: int, original: Any, *stored: Any) -> Any:
     """Stored pickles name this function: it must keep its name, module and arguments."""
     if version not in _FORMAT_VERSIONS:
@@ -318,6 +235,6 @@ def _unpickle(version: int, original: Any, *stored: Any) -> Any:
         )
     # The class may have changed since, or have been taken by a release that went by its name.
     options = _Options(*stored)
-    is_wrapped = any(options[1:]) and not _known_base(original)
-    is_taken = _has_known_forward(original) or is_wrapped
+    is_wrapped = any(options[1:]) and not known_base(original)
+    is_taken = has_known_forward(original) or is_wrapped
     return object.__new__(_optimized_class(original, options) if is_taken else original)

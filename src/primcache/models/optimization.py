@@ -9,11 +9,12 @@ from typing import NoReturn, TypedDict, TypeVar
 
 from torch import nn
 
-from primcache.models import freezing, modules, padding_survey
+from primcache.models import freezing, modules, padding_survey, recognition
 from primcache.models.capture.blocks import blocks_of
 from primcache.models.explaining.explanation import warn_if_nothing_is_taken
 from primcache.models.frozen import contents_of
-from primcache.models.modules import Optimized, walk
+from primcache.models.modules import Optimized
+from primcache.models.recognition import walk
 from primcache.models.weights import registry
 from primcache.observe.text import printable
 from primcache.pytorch.packing import Precision, check_precision
@@ -91,7 +92,7 @@ def optimize(
         if module in changed and contents.is_rounded:
             _refuse_to_unround(name, contents.packed.precision, precision, module in left)
     roles = padding_survey.roles_in(model, left) if skip_padding else {}
-    untaken = {module for _, module, _ in found if modules.is_known(module)} - taken
+    untaken = {module for _, module, _ in found if recognition.is_known(module)} - taken
     blocks = blocks_of(model, left) - untaken if compile else set()
     freezing.thaw(changed if freeze else frozen)
     for _, module, _ in found:
@@ -152,7 +153,7 @@ def _left_out(parent: nn.Module, prefix: str) -> Iterator[str]:
 
 
 def _can_take(module: nn.Module, parent: nn.Module | None) -> bool:
-    return modules.is_known(module) and not modules.obstacle(module, parent)
+    return recognition.is_known(module) and not recognition.obstacle(module, parent)
 
 
 def restore(model: Model) -> Model:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from primcache.models import modules, padding
+from primcache.models import padding, recognition
 from primcache.models.padding import ENCODER, FEED_FORWARD, HEAD, METHODS, ROWS, STACK, Positions
 
 _MASK = "11111111111", "11111000000", "00011101111"
@@ -129,7 +129,7 @@ class _Trial:
 
     def roles(self, left: Collection[nn.Module]) -> dict[nn.Module, str]:
         run, expected = self._first_run()
-        linears = {it for it in self.calls if modules.storage_of(it) and self._gets_rows(it)}
+        linears = {it for it in self.calls if recognition.storage_of(it) and self._gets_rows(it)}
         self.stacks |= dict.fromkeys(self._encoders(run), ENCODER)
         roles = {stack: self.stacks[stack] for stack in self.states}
         for head in filter(_is_model, self.model.modules()):
@@ -137,7 +137,7 @@ class _Trial:
                 roles[head] = HEAD
         for part in self.calls:
             inside = set(part.modules())
-            products = {it for it in inside if modules.storage_of(it)}
+            products = {it for it in inside if recognition.storage_of(it)}
             is_free = inside.isdisjoint(left) and _can_change_class(part)
             if is_free and products and products <= linears and (role := self._role_of(part)):
                 roles[part] = role
@@ -236,7 +236,7 @@ class _Trial:
     def _role_of(self, part: nn.Module) -> str | None:
         if not self._gets_rows(part):
             return None
-        if modules.storage_of(part):
+        if recognition.storage_of(part):
             return ROWS
         role = FEED_FORWARD if hasattr(part, METHODS[FEED_FORWARD]) else ROWS
         is_row_wise = partial(_is_row_wise, getattr(part, METHODS[role]))
@@ -260,7 +260,7 @@ def _can_change_class(part: nn.Module) -> bool:
     is_patched = any(method in vars(part) for method in METHODS.values())
     if is_patched or parametrize.is_parametrized(part) or isinstance(part, torch.jit.ScriptModule):
         return False
-    return not (modules.is_known(part) and modules.obstacle(part, None))
+    return not (recognition.is_known(part) and recognition.obstacle(part, None))
 
 
 def _is_row_wise(method: Any, positions: Positions, arguments: tuple[Tensor, ...]) -> bool:

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from primcache.core.front import front
 from primcache.core.program import Program
 from primcache.models.explaining.origins import mark_sites
-from primcache.models.graph.building import Inputs
 from primcache.models.weights import registry
 from primcache.pytorch import compat
 from primcache.pytorch.fallback import needs_gradient
+
+
+class Inputs(NamedTuple):
+    """A program's inputs are these nodes' values, the constants, then what each source gives."""
+
+    nodes: Sequence[Node]
+    constants: Sequence[object]
+    sources: Sequence[registry.Source]
+    """Each gives a packed weight and a bias. Its members are positions among the earlier inputs."""
 
 
 class Runner:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from primcache.core.dtypes import FLOAT32
 from primcache.core.errors import Unsupported, require
-from primcache.core.layout import Meta
+from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Gradient, Operand, Operator, Saved
 from primcache.kernels import routing
 from primcache.kernels.group_norm import GroupNorm
@@ -22,7 +22,13 @@ from primcache.pytorch.dispatch import call
 
 
 def _problem(
-    threads: int, input: Operand, weight: Operand, bias: Operand, groups: int, eps: Any
+    threads: int,
+    input: Operand,
+    weight: Operand,
+    bias: Operand,
+    groups: int,
+    eps: Any,
+    order: Dims | None = None,
 ) -> GroupNorm:
     source = arguments.tensor(input)
     arguments.require_floating(source.dtype)
@@ -37,7 +43,7 @@ def _problem(
     dtypes = {meta.dtype for meta in parameters}
     if not (dtypes <= {source.dtype} or dtypes == {FLOAT32}):
         raise Unsupported("dtype", "the operands' dtypes differ")
-    result = in_suggested_format(source)
+    result = Meta.dense(source.shape, source.dtype, order) if order else in_suggested_format(source)
     return GroupNorm(source, weight, bias, groups, require_epsilon(eps), result, threads)
 
 
@@ -68,6 +74,7 @@ GROUP_NORM = Operator(
     problem=_problem,
     candidates=routing.of("group_norm"),
     gradient=Gradient(_backward, reads=((0, 1),) * 3),
+    takes_order=True,
 )
 OPERATORS = (GROUP_NORM,)
 

@@ -12,14 +12,15 @@ from torch import nn
 
 from primcache.core import library
 from primcache.core.dtypes import FLOATS
-from primcache.models import hugging_face, modules
+from primcache.models import hugging_face, modules, recognition
 from primcache.models.explaining import text
 from primcache.models.explaining.compiled import Compilation
 from primcache.models.frozen import contents_of
 from primcache.models.layers.folding import stored_weight
 from primcache.models.layers.opaque import autocast_dtype
 from primcache.models.layers.transformer import leaves_its_parts
-from primcache.models.modules import Optimized, walk
+from primcache.models.modules import Optimized
+from primcache.models.recognition import walk
 from primcache.models.weights import registry, watching
 from primcache.pytorch import compat
 from primcache.pytorch.packing import PackedWeight
@@ -112,7 +113,7 @@ def _report(
     kind, fate = type(module).__name__, compilation.fates.get(module)
     why_left = _why_left_now(module, parent, compilation)
     notes = [why_left or (fate.note if fate else "")]
-    has_weight = modules.storage_of(module) and hasattr(module, "weight")
+    has_weight = recognition.storage_of(module) and hasattr(module, "weight")
     weight = stored_weight(module)[0] if has_weight else None
     if not isinstance(weight, torch.Tensor):
         # The backend packs the weight of any class that calls a product on it.
@@ -183,26 +184,26 @@ def _under_autocast(
 
 
 def _dtype_name(report: LayerReport, module: Any) -> str:
-    if not (report.taken or report.nbytes) or not modules.storage_of(module):
+    if not (report.taken or report.nbytes) or not recognition.storage_of(module):
         return ""
     return report.precision or dtype_of(module.weight.dtype).name
 
 
 def _is_container(module: nn.Module) -> bool:
-    if modules.is_known(module) or modules.namesake(module):
+    if recognition.is_known(module) or recognition.namesake(module):
         return False  # a quantised layer keeps its weight in a child
     holds_weights = next(module.parameters(recurse=False), None) is not None
     return next(module.children(), None) is not None and not holds_weights
 
 
 def _why_left(module: nn.Module, parent: nn.Module | None) -> str | None:
-    if name := modules.namesake(module):
+    if name := recognition.namesake(module):
         return f"its class, {name}, only shares its name with one that primcache knows"
-    if not modules.is_known(module):
+    if not recognition.is_known(module):
         return _NOTHING_FASTER
-    if reason := modules.obstacle(module, parent):
+    if reason := recognition.obstacle(module, parent):
         return reason
-    if modules.is_attention(module):
+    if recognition.is_attention(module):
         if reason := hugging_face.why_unused(module):
             return reason
     elif not isinstance(module, Optimized):

@@ -26,6 +26,7 @@ from primcache.models.graph.nodes import example
 from primcache.models.graph.padded_rows import PaddedRows
 from primcache.models.graph.sizes import SYMBOLIC, Sizes
 from primcache.models.layers import LAYERS
+from primcache.models.runner import Inputs
 from primcache.models.weights.registry import Source
 from primcache.ops.decoder import CAT
 from primcache.pytorch.tensors import dtype_of
@@ -41,15 +42,6 @@ class StandIn(NamedTuple):
 
     def dim(self) -> int:
         return len(self.shape)
-
-
-class Inputs(NamedTuple):
-    """A program's inputs are these nodes' values, the constants, then what each source gives."""
-
-    nodes: Sequence[Node]
-    constants: Sequence[object]
-    sources: Sequence[Source]
-    """Each gives a packed weight and a bias. Its members are positions among the earlier inputs."""
 
 
 class Builder:
@@ -83,7 +75,7 @@ class Builder:
         if call[0] is CAT:
             index = self._concatenate(node, call[1], call[2][0])
         elif call[0].takes_order:
-            index = self._convolve(node, call)
+            index = self._call_on_images(node, call)
         else:
             index = self._call(node, call, example(node).shape, bool(make))
         self._note(node, index)
@@ -221,10 +213,18 @@ class Builder:
             self._read.add(step.destination)
         return self._value(Value(Kind.CALL, operands, (), step), shape)
 
-    def _convolve(self, node: Node, call: Call) -> int:
+    def _call_on_images(self, node: Node, call: Call) -> int:
         op, operands, attributes = call
-        order, last = _order(node), channels_last_order(len(operands[1].shape))
-        if len(order) == len(last):  # otherwise it has no batch
+        order = _order(node)
+        last = channels_last_order(len(order))
+        if isinstance(operands[1], _Weight):
+            prefers_last = len(order) == len(operands[1].shape)  # otherwise it has no batch
+        else:  # a norm only keeps the layout
+            prefers_last = len(order) > 2 and operands[0].value in self._moved
+            if prefers_last:
+                source = StandIn(self._in_order(node, operands[0].value, last), operands[0].shape)
+                operands, order = (source, *operands[1:]), last
+        if prefers_last:
             if not self._inside.isdisjoint(node.users):
                 order = last
             if len(operands) > 3 and operands[3] and operands[3].dim() == len(last):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
-from primcache.models import modules
+from primcache.models import recognition
 
 
 def mark_excluded(graph: Graph) -> None:
@@ -17,8 +17,8 @@ def mark_excluded(graph: Graph) -> None:
         for node in graph.nodes
     }
     classes = {cls for stack in stacks.values() for cls in stack if isinstance(cls, type)}
-    taken = {cls for cls in classes if issubclass(cls, modules.Optimized)}
-    left = set(filter(modules.can_take_class, classes - taken)) if taken else set()
+    taken = {cls for cls in classes if recognition.is_taken(cls)}
+    left = set(filter(recognition.can_take_class, classes - taken)) if taken else set()
     for node, stack in stacks.items() if left else ():
         if next((cls for cls in reversed(stack) if cls in taken or cls in left), None) in left:
             node.meta["is_excluded"] = True

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from primcache.core.dtypes import FLOATS
 from primcache.core.layout import Meta
-from primcache.models import modules
+from primcache.models import modules, recognition
 from primcache.models.frozen import Contents, FrozenWeight, contents_of
 from primcache.models.layers import weight_norm
 from primcache.models.optimization import Model, optimize, options_of
@@ -65,7 +65,7 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"expected a model that was optimised with freeze=True, got {got}")
     for name, module in model.named_modules():
         has = getattr(module, "_primcache_precision", options["precision"])
-        if modules.storage_of(module) and has != options["precision"]:
+        if recognition.storage_of(module) and has != options["precision"]:
             _differ(f"precision={options['precision']!r} throughout", f"{has!r} in {name!r}")
     groups: dict[int, tuple[Tensor, list[str]]] = {}
     for name, tensor in _tensors_of(model).items():
@@ -234,7 +234,9 @@ def _loaded(
         return nn.Parameter(values, trains) if parameters else values
     holders = (each.rpartition(".") for each in record.names)
     storages = {
-        modules.storage_of(model.get_submodule(at)) for at, _, leaf in holders if leaf == "weight"
+        recognition.storage_of(model.get_submodule(at))
+        for at, _, leaf in holders
+        if leaf == "weight"
     }
     is_transposed = registry.TRANSPOSED in storages
     can_pack = any(storages) and dtype_of(dtype) in FLOATS and own[name].numel() > 0
@@ -250,7 +252,9 @@ def _install(model: nn.Module, tensors: Mapping[str, Tensor], options: dict[str,
     """Only `optimize` can still refuse, and all is then put back."""
     with ExitStack() as undo:
         for module in model.modules():
-            is_taken = isinstance(module, modules.Optimized) and bool(modules.storage_of(module))
+            is_taken = isinstance(module, modules.Optimized) and bool(
+                recognition.storage_of(module)
+            )
             undo.callback(weight_norm.adapt_hook, module, is_taken)
             undo.callback(setattr, module, "__class__", type(module))
             tables = [each for each in vars(module).values() if isinstance(each, dict)]
@@ -274,7 +278,7 @@ def _install(model: nn.Module, tensors: Mapping[str, Tensor], options: dict[str,
 
 def _plain_tables(model: nn.Module) -> Iterator[str]:
     """The tied embeddings that were kept from freezing, which no option records."""
-    layers = {id(module.weight) for module in model.modules() if modules.storage_of(module)}
+    layers = {id(module.weight) for module in model.modules() if recognition.storage_of(module)}
     for name, module in model.named_modules():
         is_tied = isinstance(module, nn.Embedding) and id(module.weight) in layers
         if is_tied and not contents_of(module.weight):

@@ -12,7 +12,7 @@ from support.small_models import assert_same, randomised
 from torch import nn
 
 import primcache
-from primcache.pytorch.run_builder import RunBuilder
+from primcache.pytorch import program_steps
 
 
 class Block(nn.Module):
@@ -87,14 +87,14 @@ def test_a_forked_worker_decodes_after_its_parent():
 
 @torch.no_grad()
 def test_a_route_that_changes_during_a_first_call_leaves_no_trace(compile_model, monkeypatch):
-    compiled, input, add_call = compile_model(Block()), torch.randn(1, 512), RunBuilder.call
+    compiled, input, bind = compile_model(Block()), torch.randn(1, 512), program_steps.bind
 
     def as_if_by_another_thread(*arguments):
         primcache.configure(route="fastest")
-        return add_call(*arguments)
+        return bind(*arguments)
 
     primcache.configure(route="onednn")
-    monkeypatch.setattr(RunBuilder, "call", as_if_by_another_thread)
+    monkeypatch.setattr(program_steps, "bind", as_if_by_another_thread)
     compiled(input)
     with in_onednn(2):
         compiled(input)

@@ -22,7 +22,6 @@ def widened(candidate: Candidate) -> Candidate:
     """What `candidate` does for a problem's float32 form, between conversions."""
 
     def solve(problem: Any) -> Solution:
-        assert candidate.solve
         return _converted(problem, candidate.solve(_in_float32(problem)))
 
     return Candidate("primcache:widened", solve)

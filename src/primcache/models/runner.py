@@ -44,7 +44,7 @@ class Runner:
         is_unusual = compat.is_transforming() or torch.is_autocast_enabled("cpu")
         if not (is_unusual or needs_gradient(arguments)):
             inputs = [*arguments[: self._count], *self._constants]
-            at = inputs.__getitem__
+            at: Any = inputs.__getitem__
             for derivation, parameters, statistics, settings, precision in self._sources:
                 entry = registry.current(
                     derivation,

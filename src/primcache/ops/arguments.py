@@ -133,7 +133,7 @@ def shape_of(name: str, value: Any) -> Sequence[int]:
     given = value if hasattr(value, "shape") else as_tensor(name, value)
     if not hasattr(given, "shape"):
         raise TypeError(f"{name}: expected a tensor or an array, got {type(value).__name__}")
-    return given.shape  # type: ignore[no-any-return]
+    return given.shape
 
 
 def published(function: _Function, name: str, doc: str) -> _Function:

@@ -47,7 +47,7 @@ def _problem(threads: int, input: Operand, *attributes: Any) -> Resampling:
     require(has_one and len(sizes or factors or ()) == rank, "the sizes don't suit the input")
     if not source.numel:
         raise Unsupported("empty")
-    ratios = (0.0,) * 3
+    ratios: tuple[float, ...] = (0.0,) * 3
     if factors:
         require(all(0 < factor < 2**31 for factor in factors), "a factor is out of range")
         sizes = tuple(int(a * b) for a, b in zip(source.shape[2:], factors, strict=True))

@@ -114,11 +114,11 @@ def _max_reference(rank: int, input: Tensor, *attributes: Any) -> Tensor:
 
 def _average_reference(rank: int, input: Tensor, *attributes: Any) -> Tensor:
     given = attributes[:-1] if attributes[-1] is None else attributes
-    return getattr(F, f"avg_pool{rank}d")(input, *given)  # type: ignore[no-any-return]
+    return getattr(F, f"avg_pool{rank}d")(input, *given)
 
 
 def _adaptive_reference(rank: int, input: Tensor, sizes: Dims) -> Tensor:
-    return getattr(F, f"adaptive_avg_pool{rank}d")(input, sizes)  # type: ignore[no-any-return]
+    return getattr(F, f"adaptive_avg_pool{rank}d")(input, sizes)
 
 
 def _operators(
@@ -184,7 +184,7 @@ def sizes_of(rank: int, input: Any, output_size: Any) -> Dims:
 
 class MaxPool(Protocol):
     @overload
-    def __call__(
+    def __call__(  # type: ignore[overload-overlap]
         self,
         input: Kind,
         kernel_size: Sizes,
@@ -248,7 +248,7 @@ def _max_pool(rank: int) -> MaxPool:
             return call(MAX_POOLS[1], (input.unsqueeze(-2),), (*flat, rounds_up)).squeeze(-2)
         return call(op, (input,), (*geometry, rounds_up))
 
-    return _published(public, op)  # type: ignore[no-any-return]
+    return _published(public, op)
 
 
 def _avg_pool(rank: int) -> AvgPool:
@@ -271,7 +271,7 @@ def _avg_pool(rank: int) -> AvgPool:
         )
         return call(op, (autocast_volume(input) if rank == 3 else input,), attributes)
 
-    return _published(public, op)  # type: ignore[no-any-return]
+    return _published(public, op)
 
 
 def _adaptive_avg_pool(rank: int) -> AdaptiveAvgPool:
@@ -281,7 +281,7 @@ def _adaptive_avg_pool(rank: int) -> AdaptiveAvgPool:
         sizes = sizes_of(rank, input, output_size)
         return call(op, (autocast_volume(input) if rank == 3 else input,), (sizes,))
 
-    return _published(public, op)  # type: ignore[no-any-return]
+    return _published(public, op)
 
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))

@@ -134,7 +134,7 @@ def _of_matrix(op: Operator) -> Operator:
         shape, order = original(matrix.shape, *rest[-2:])
         weight = torch.empty_permuted(shape, order, dtype=matrix.dtype, device=matrix.device)
         weight.copy_(matrix.T.unflatten(1, (*shape[2:], shape[1])).movedim(-1, 1))
-        return op.reference(input, weight, bias, *rest[:-2])  # type: ignore[no-any-return]
+        return op.reference(input, weight, bias, *rest[:-2])
 
     attributes = {**op.attributes, "kernel_size": "SymInt[]", "channels_last": "bool"}
     return replace(

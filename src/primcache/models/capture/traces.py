@@ -180,7 +180,7 @@ def _code_of(member: Any) -> CodeType | None:
     return getattr(function, "__code__", None)
 
 
-def _kind_of(argument: object) -> Hashable:
+def _kind_of(argument: object) -> object:
     return (argument.dtype, argument.dim()) if isinstance(argument, Tensor) else type(argument)
 
 

@@ -95,7 +95,7 @@ class Builder:
 
         def renumbered(value: Value) -> Value:
             step = value.step and value.step._replace(destination=new[value.step.destination])
-            return value._replace(operands=[*map(new.get, value.operands)], step=step)
+            return value._replace(operands=[new[it] for it in value.operands], step=step)
 
         values = [*map(renumbered, each(Value))]
         count = len(order) - len(values)

@@ -41,7 +41,7 @@ def where_faster(forward: Callable[[Any, Tensor], Tensor | None], least: int) ->
         result = forward(module, input) if _suits(module, input, least) else None
         if result is not None:
             return result
-        return module._primcache_original.forward(module, input)  # type: ignore[no-any-return]
+        return module._primcache_original.forward(module, input)
 
     return choose
 

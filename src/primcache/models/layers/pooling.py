@@ -68,7 +68,7 @@ def _pool(
         is_as_fast = not input.is_contiguous() or (len(given) == 1 and given[0] in (1, (1,) * rank))
         if is_as_fast or getattr(module, "return_indices", False):
             return None
-        return function(input, *given)  # type: ignore[no-any-return]
+        return function(input, *given)
 
     def lower(node: Node) -> None:
         if function is pooling.adaptive_avg_pool2d and nodes.calls(node, "mean"):
@@ -123,7 +123,8 @@ def _lower_interpolation(node: Node) -> None:
 
 
 def _interpolation(_: None, input: Any, *given: Any) -> Call:
-    attributes = interpolation.attributes_of(input.dim() - 2, *given, False)
+    options: Any = *given, False
+    attributes = interpolation.attributes_of(input.dim() - 2, *options)
     return _unasked(INTERPOLATE), (input,), attributes
 
 
@@ -147,7 +148,7 @@ def _lower_mean(node: Node) -> None:
     nodes.replace(node, torch.flatten, pooled, 1)
 
 
-_KINDS = (
+_KINDS: Sequence[Any] = (
     (pooling.MAX_POOLS, "MaxPool", _MAXIMUM, _maximum),
     (pooling.AVG_POOLS, "AvgPool", _AVERAGE, _average),
     (pooling.ADAPTIVE_AVG_POOLS, "AdaptiveAvgPool", {}, _adaptive),

@@ -55,7 +55,8 @@ class _Network(NamedTuple):
 
     @classmethod
     def of(cls, input: Tensor, *rest: Any) -> _Network:
-        batch_sizes, states, *others = (None, *rest) if isinstance(rest[2], bool) else rest
+        given: Any = (None, *rest) if isinstance(rest[2], bool) else rest
+        batch_sizes, states, *others = given
         return cls(input, batch_sizes, [states] if isinstance(states, Tensor) else states, *others)
 
     @property

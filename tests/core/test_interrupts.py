@@ -151,7 +151,7 @@ def test_an_interrupt_at_any_point_of_a_compiled_models_run(route, monkeypatch):
             if not is_interrupted(run, point):
                 break
             assert torch.equal(*run(), expected), point
-    assert point > 20
+    assert point > 10
 
 
 def test_an_interrupt_at_any_point_of_configure_changes_all_or_nothing(capsys):

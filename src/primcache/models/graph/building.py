@@ -229,7 +229,7 @@ class Builder:
                 order = last
             if len(operands) > 3 and operands[3] and operands[3].dim() == len(last):
                 operands = *operands[:3], StandIn(self._in_order(node, operands[3].value, last))
-            if order != _order(node) or not nodes.has_uncertain_layout(node):
+            if order != _order(node) or operands[0].value in self._moved:
                 op = _with_result_in(order, op)
         index = self._call(node, (op, operands, attributes), example(node).shape, is_glue=False)
         if order != _order(node):

@@ -271,6 +271,13 @@ def test_a_copy_is_compiled_and_has_its_own_weights(crossings, duplicate, option
     assert isinstance(twin.blocks[0], Block)
 
 
+def test_a_stored_model_of_format_3_opens(crossings):
+    stored = Path(__file__).parents[1] / "data" / "optimized_model_format_3.pt"
+    model, input = torch.load(stored, weights_only=False), torch.randn(3, 4)
+    assert_same(model(input), primcache.restore(model)(input))
+    assert crossings == [2]
+
+
 def test_the_latest_options_hold_and_restore_undoes_all(crossings):
     (model, plain), input = compiled_and_plain(exclude=["blocks.1.up"]), torch.randn(4, 5, 16)
     with primcache.record() as recording:

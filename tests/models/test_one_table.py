@@ -104,7 +104,7 @@ def overwritten_input(layer, x):
 @pytest.mark.parametrize(
     ("function", "operators"),
     [
-        (overwritten, ["linear", "leaky_relu", "linear"]),
+        (overwritten, ["linear", "add", "leaky_relu", "linear"]),
         (overwritten_under_a_view, ["linear", "linear"]),
         (overwritten_in_part, ["linear", "linear"]),
         (overwritten_by_a_wider_sum, ["linear"]),

@@ -116,8 +116,8 @@ def test_a_stored_model_of_format_1_opens():
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="format 1 or 2, got format 3"):
-        modules._unpickle(3, nn.Linear)
+    with pytest.raises(ValueError, match="format 1 to 3, got format 4"):
+        modules._unpickle(4, nn.Linear)
 
 
 def test_tied_weights_and_save_pretrained(tmp_path):
@@ -175,11 +175,12 @@ def test_exclude_takes_patterns_and_whole_subtrees():
 
 def test_a_model_and_its_copies_tell_their_options():
     assert options_of(small_models.bert()) is None
-    plain = {"exclude": (), "precision": None, "freeze": False, "skip_padding": False}
+    plain = {"exclude": (), "precision": None}
+    plain |= dict.fromkeys(("freeze", "skip_padding", "compile"), False)
     for given in (
         {},
         {"exclude": ("encoder.layer.0", "pooler"), "precision": "int8"},
-        {"freeze": True, "skip_padding": True},
+        {"freeze": True, "skip_padding": True, "compile": True},
     ):
         model = primcache.optimize(small_models.bert(), **given)
         assert options_of(model) == options_of(saved_and_loaded(model)) == plain | given

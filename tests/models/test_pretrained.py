@@ -25,7 +25,7 @@ def test_minilm_embeds_unpadded_texts(accelerate):
         expected = [model(**batch).last_hidden_state for batch in batches]
         fast = accelerate(model)
         for batch, hidden in zip(batches, expected, strict=True):
-            with on_default_kernels(linears=37 if accelerate is primcache.optimize else 25):
+            with on_default_kernels(linears=37):
                 assert_same(fast(**batch).last_hidden_state, hidden)
 
 

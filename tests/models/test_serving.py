@@ -23,8 +23,7 @@ def test_four_threads_serve_one_model(accelerate):
     expected = [serve(tokens) for tokens in requests]
     model = accelerate(model)
     serve(requests[0])
-    linears = 13 if accelerate is primcache.optimize else 9
-    with on_default_kernels(linears=linears * len(requests)), ThreadPoolExecutor(4) as pool:
+    with on_default_kernels(linears=13 * len(requests)), ThreadPoolExecutor(4) as pool:
         for actual, wanted in zip(pool.map(serve, requests), expected, strict=True):
             assert_same(actual, wanted)
 

@@ -193,7 +193,7 @@ def _operator(rank: int) -> Operator:
             padding = (0,) * rank
         elif named_padding is not None:
             padding = named_padding
-        if bias is not None and bias.shape == (2, weight.shape[0]):
+        if isinstance(bias, Tensor) and bias.shape == (2, weight.shape[0]):
             shift, scale = bias.reshape(2, -1, *[1] * rank)
             sums = function(input, weight, None, stride, padding, dilation, groups)
             product = sums * scale + shift

@@ -47,11 +47,15 @@ def unaligned(array):
 
 
 def arguments_of(name):
-    if name.startswith("conv"):
-        rank = int(name[4])
-        return values(2, 4, *[5] * rank), values(8, 4, *[3] * rank), values(8)
+    if "conv" in name or "pool" in name:
+        rank = int(name[-2])
+        rest = (values(4, 4, *[3] * rank), values(4)) if "conv" in name else (2,)
+        return values(2, 4, *[5] * rank), *rest
     special = {
         "addmm": (values(4), values(3, 5), values(5, 4)),
+        "interpolate": (values(2, 4, 5), 10),
+        "batch_norm": (values(2, 4, 5), values(4), values(4)),
+        "prelu": (values(2, 4, 5), values(4)),
         "linear": (values(3, 5), values(4, 5), values(4)),
         "layer_norm": (values(3, 5), (5,), values(5), values(5)),
         "rms_norm": (values(3, 5), (5,), values(5)),

@@ -35,7 +35,9 @@ class Call(NamedTuple):
         names = [name.rstrip("?") for name in PUBLIC[self.name].operands]
         given = dict(zip(names[1:], operands[1:], strict=False)) | dict(self.options)
         if self.name == "batch_norm":
-            values = torch.arange(1, operands[0].shape[1] + 1, dtype=operands[0].dtype)
+            values = torch.arange(1, operands[0].shape[1] + 1).to(
+                operands[0].device, operands[0].dtype
+            )
             given |= {"running_mean": values / 4, "running_var": values}
         return given
 

@@ -111,7 +111,7 @@ def test_a_compiled_model_is_level_over_image_sizes(has_ours, sizes, capacity, m
     with torch.no_grad(), primcache.record() as recording:
         compiled(torch.ones(1, 3, 9, 9))
     ours = [event.impl.startswith("primcache:") for event in recording.events]
-    assert ours == [False, has_ours, has_ours, False]
+    assert ours == [has_ours] * 4
     half = len(resident) // 2
     assert max(resident[half:]) - max(resident[:half]) < 24 * MIB
     # Each kernel reserves 256 KiB, so one leak for each size would be over 100 MiB.

@@ -24,12 +24,14 @@ WITHOUT_OPINFOS := tests/ops tests/kernels --ignore tests/ops/test_opinfo.py
 
 ifeq ($(filter-out 0,$(LONG)),)
 FORM := -m "not long"
+HEAVY := -m "heavy and not long"
 PROFILE := brief
 PROPERTIES := $(WORKERS) $(WITHOUT_OPINFOS) -m hypothesis
 WIDE := $(WORKERS) $(WITHOUT_OPINFOS) -m "not heavy" -k "hypothesis or avx512 or kernels"
 ISAS := SSE41
 else
 FORM :=
+HEAVY := -m heavy
 PROFILE := long
 PROPERTIES := $(WORKERS) tests/ops tests/kernels
 WIDE := $(PROPERTIES)
@@ -79,7 +81,7 @@ lint: $(DEV)
 robustness: $(ROBUSTNESS)
 
 test-heavy: $(DEV)
-	$(PASSIVE) $(PYTEST) $(WORKERS) -m heavy
+	$(PASSIVE) $(PYTEST) $(WORKERS) $(HEAVY)
 
 test-isa: $(DEV)
 	for isa in $(ISAS); do \

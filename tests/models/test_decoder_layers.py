@@ -321,7 +321,13 @@ def test_a_token_takes_one_run_and_builds_nothing(crossings, family, cache, call
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("family", families.GENERATORS)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(it, marks=() if it in (families.llama, families.t5) else pytest.mark.long)
+        for it in families.GENERATORS
+    ],
+)
 def test_beam_search_finds_eagers_tokens(crossings, family):
     model = family()
     batch = families.batch_for(model)

@@ -73,7 +73,7 @@ def test_a_recipe_passes_its_own_assertions(source, tmp_path):
 def test_the_readmes_example_runs_plans_and_prints_what_it_says(capsys):
     source, before = python_blocks("README.md"), primcache.stats()
     exec(source, {})
-    assert planned_calls(primcache.stats() - before) == 9
+    assert planned_calls(primcache.stats() - before) == 6
     printed = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
     assert printed == re.findall(r"^# (.*)", source, re.MULTILINE)
 

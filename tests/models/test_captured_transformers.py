@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 from support import architectures
 from support.architectures import batch_for
 
@@ -136,6 +137,15 @@ def test_all_options_combine(crossings, compile_model, kind, head, way):
         assert len(fillers) > 1
         assert (fillers == fillers[0]).all(), "padding was computed"
         assert fillers.any()
+
+
+def test_a_pipeline_runs_programs(crossings):
+    extract = transformers.pipeline("feature-extraction", "sentence-transformers/all-MiniLM-L6-v2")
+    text = "Shapes keep changing."
+    expected = extract(text, return_tensors=True)
+    primcache.optimize(extract.model, compile=True)
+    assert_close(extract(text, return_tensors=True), expected)
+    assert len(crossings) == 6
 
 
 def test_an_adapter_is_compiled_and_can_be_switched_off(crossings):

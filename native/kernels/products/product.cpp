@@ -91,8 +91,7 @@ template <typename Math> class Multiplication {
             });
         team.for_each(bands_ * groups_, threads_,
                       [&](int64_t piece, int64_t next) { run_piece(frame, worker, piece, next); });
-        if (kept_)
-            kept_->fill_skipped(frame.slots[PC_RESULT], finish_.row_bytes(), threads_, team);
+        if (kept_) kept_->fill_skipped(frame.slots[PC_RESULT], finish_.row_bytes(), threads_, team);
     }
 
   private:

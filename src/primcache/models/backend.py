@@ -14,7 +14,7 @@ from primcache.models.explaining.ledger import Ledger
 from primcache.models.explaining.origins import mark_sites
 from primcache.models.graph import borders, exclusion, fuse, gather, nodes, padded_rows, simplify
 from primcache.models.layers import LAYERS, transformer
-from primcache.pytorch.compat import is_erased
+from primcache.pytorch.compat import is_erased, lift_limit_on_graphs
 from primcache.pytorch.packing import Precision, check_precision
 
 
@@ -108,8 +108,5 @@ def compile_graph(
     _warn_of_unknown(options or {})
     precision: Any = (options or {}).get("precision")
     check_precision(precision)
-    # This brings in all of Dynamo, which plain `optimize` has no use for.
-    from primcache.pytorch.compat_dynamo import lift_limit_on_graphs
-
     lift_limit_on_graphs()
     return lower(module, example_inputs, precision)

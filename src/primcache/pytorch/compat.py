@@ -79,6 +79,13 @@ def unseen_by_jit() -> Iterator[None]:
         _C._set_tracing_state(state)
 
 
+def lift_limit_on_graphs() -> None:
+    """Past its limit for a function, Dynamo runs it eagerly. The default is 8."""
+    config = sys.modules["torch._dynamo"].config
+    if config._is_default("recompile_limit"):
+        config.recompile_limit = config.accumulated_recompile_limit
+
+
 def dynamo_heeding_hooks() -> AbstractContextManager[Any]:
     """Otherwise a graph compiled now would go on being used once its modules have hooks."""
     dynamo = sys.modules.get("torch._dynamo")

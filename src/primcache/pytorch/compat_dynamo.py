@@ -139,9 +139,3 @@ def _needed(opaque: type, guards: Sequence[Any]) -> list[bool]:
         and not (type(guard.value) is opaque and guard.guard_type not in _OUTSIDE)
         for guard in guards
     ]
-
-
-def lift_limit_on_graphs() -> None:
-    """Past its limit for a function, Dynamo runs it eagerly. The default is 8."""
-    if config._is_default("recompile_limit"):  # type: ignore[attr-defined, unused-ignore]
-        config.recompile_limit = config.accumulated_recompile_limit

@@ -125,7 +125,7 @@ UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 
 	--capture=sys
 
 test-sanitizers: $(SANITIZED)/.installed $(DEV)
-	$(UNDER_SANITIZERS) $(WORKERS) tests/robustness/test_sanitizers.py \
+	$(UNDER_SANITIZERS) $(WORKERS) $(FORM) tests/robustness/test_sanitizers.py \
 		tests/models/test_programs.py tests/core/test_front.py
 	$(UNDER_SANITIZERS) $(WIDE)
 

@@ -33,27 +33,24 @@ EVICT_AND_LOOK_FOR_LEAKS = """
         with ThreadPoolExecutor(1) as pool:  # its stream and scratch memory must end with it
             pool.submit(work).result()
     assert primcache.stats().evictions > 20
-
-    def look():
-        primcache.configure(capacity=0, onednn_capacity=0)
-        primcache.clear()  # bounded, but the sanitizer can't see what Python's own heap holds
-        gc.collect()
-        assert not live_plans()
-        ctypes.CDLL(None).__lsan_do_recoverable_leak_check()
-
-    look()
-    os.write(2, b"NEVER FREED")
-    primcache.configure(capacity=4)
-    work()
-    for plan in live_plans():
-        native.ffi.gc(plan.handle, None)
-    del plan
-    look()
+    if os.environ["NEVER_FREE"]:
+        for plan in live_plans():
+            native.ffi.gc(plan.handle, None)
+        del plan
+    primcache.configure(capacity=0, onednn_capacity=0)
+    primcache.clear()  # bounded, but the sanitizer can't see what Python's own heap holds
+    gc.collect()
+    assert not live_plans()
+    ctypes.CDLL(None).__lsan_do_recoverable_leak_check()
 """
 
 
-def ours_among(leaks):
-    return [leak for leak in leaks.split("\n\n") if "_native.abi3.so" in leak or "libdnnl" in leak]
+def native_leaks(never_free=""):
+    options = "detect_leaks=1:leak_check_at_exit=0:symbolize=0"
+    finished = run_python(EVICT_AND_LOOK_FOR_LEAKS, ASAN_OPTIONS=options, NEVER_FREE=never_free)
+    assert "fatal error" not in finished.stderr
+    leaks = finished.stderr.split("\n\n")
+    return [leak for leak in leaks if "_native.abi3.so" in leak or "libdnnl" in leak]
 
 
 def test_the_extension_is_instrumented():
@@ -77,10 +74,10 @@ def test_every_kind_of_plan_runs_clean(rows, threads, route):
         assert [call.name for call in mixed_calls(rows) if not call.is_right()] == []
 
 
-def test_eviction_leaks_nothing_and_a_plan_that_is_never_freed_shows():
-    options = "detect_leaks=1:leak_check_at_exit=0:symbolize=0"
-    finished = run_python(EVICT_AND_LOOK_FOR_LEAKS, ASAN_OPTIONS=options)
-    assert "fatal error" not in finished.stderr
-    freed, never_freed = finished.stderr.split("NEVER FREED")
-    assert ours_among(freed) == []
-    assert ours_among(never_freed)
+def test_eviction_leaks_nothing():
+    assert native_leaks() == []
+
+
+@pytest.mark.long
+def test_plans_that_are_never_freed_show_as_leaks():
+    assert native_leaks(never_free="1")

@@ -10,7 +10,7 @@ from support import architectures
 from support.architectures import batch_for
 
 import primcache
-from primcache.models import modules
+from primcache.models import modules, padding
 from primcache.models.capture import traces
 
 pytestmark = pytest.mark.heavy
@@ -116,11 +116,12 @@ def test_attention_maps_and_hidden_states_are_still_collected():
 
 @pytest.mark.parametrize("way", ["compile", "backend"])
 @pytest.mark.parametrize(("kind", "head"), [("bert", "BertModel"), ("llama", "LlamaModel")])
-def test_all_options_combine(crossings, compile_model, kind, head, way):
+def test_all_options_combine(crossings, compile_model, monkeypatch, kind, head, way):
     plain = architectures.build(kind, head=head)
     options = {"precision": "int8", "freeze": True}
     unskipped = primcache.optimize(copy.deepcopy(plain), compile=True, **options)
     model = primcache.optimize(plain, compile=way == "compile", skip_padding=True, **options)
+    monkeypatch.setattr(padding, "_call", padding._Call())  # as on a new thread
     model = compile_model(model) if way == "backend" else model
     for lengths, side in ((9, 4, 7), "right"), ((30, 3, 21, 12), "left"):
         batch = batch_for(plain, lengths, side)

@@ -73,8 +73,10 @@ class Positions:
 
 
 class _Call(threading.local):
-    positions: Positions | None = None
-    is_suspended = False
+    def __init__(self) -> None:
+        # Not defaults of the class: Dynamo would guard on their absence, and then set them.
+        self.positions: Positions | None = None
+        self.is_suspended = False
 
 
 _call = _Call()

@@ -93,15 +93,16 @@ def suspended() -> Iterator[None]:
         _call.is_suspended = before
 
 
-def named_arguments(
-    forward: Callable[..., Any], positional: Sequence[Any], named: Mapping[str, Any]
-) -> dict[str, Any]:
-    return dict(zip(_parameters(forward)[1:], positional, strict=False), **named)
-
-
 @functools.lru_cache(maxsize=256)
-def _parameters(forward: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(forward).parameters)
+def parameters_of(method: Callable[..., Any]) -> list[str]:
+    """The names after ``self``. Dynamo can't trace this, so a wrapper asks beforehand."""
+    return list(inspect.signature(method).parameters)[1:]
+
+
+def named_arguments(
+    names: Sequence[str], positional: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    return dict(zip(names, positional, strict=False), **named)
 
 
 def positions_of(stack: nn.Module, role: str, arguments: Mapping[str, Any]) -> Positions | None:
@@ -170,10 +171,10 @@ def _is_watched(module: nn.Module) -> bool:
 def skipping(role: str, usual: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
     """The method for a role. It calls `usual`, and has the signature of `like`."""
 
-    names = _parameters(like)[1:]
+    names = parameters_of(like)
 
     def of_head(self: nn.Module, *positional: Any, **named: Any) -> Any:
-        if not _may_read_padding(dict(zip(names, positional, strict=False), **named)):
+        if not _may_read_padding(named_arguments(names, positional, named)):
             return usual(self, *positional, **named)
         with suspended():
             return usual(self, *positional, **named)
@@ -181,9 +182,7 @@ def skipping(role: str, usual: Callable[..., Any], like: Callable[..., Any]) -> 
     def of_stack(self: nn.Module, *positional: Any, **named: Any) -> Any:
         positions = None
         if _is_plain_inference() and not _call.is_suspended:
-            positions = positions_of(
-                self, role, dict(zip(names, positional, strict=False), **named)
-            )
+            positions = positions_of(self, role, named_arguments(names, positional, named))
         return _with(positions, usual, self, *positional, **named)
 
     def of_rows(self: nn.Module, *positional: Any, **named: Any) -> Any:

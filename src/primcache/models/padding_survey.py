@@ -194,7 +194,8 @@ class _Trial:
 
         @wraps(forward)
         def observed(*positional: Any, **named: Any) -> Any:
-            arguments = padding.named_arguments(type(stack).forward, positional, named)
+            names = padding.parameters_of(type(stack).forward)
+            arguments = padding.named_arguments(names, positional, named)
             self.positions = padding.positions_of(stack, self.stacks[stack], arguments)
             result = forward(*positional, **named)
             if self.positions:

@@ -32,7 +32,7 @@ def _blocks(
     module: nn.Module, left: Collection[nn.Module], fewest_weights: int
 ) -> Iterator[nn.Module]:
     if not any(map(_repeated_in, module.modules())) and _can_be_whole(module, left):
-        if _count_weights(module) >= fewest_weights:
+        if len(_weights(module)) >= fewest_weights:
             yield module
         return
     repeated = _repeated_in(module)
@@ -66,10 +66,6 @@ def _weights(module: nn.Module) -> list[torch.Tensor]:
         for weight in inner.parameters(recurse=False)
         if weight.dim() > 1
     ]
-
-
-def _count_weights(module: nn.Module) -> int:
-    return len(_weights(module))
 
 
 def _has_forward(module: nn.Module) -> bool:

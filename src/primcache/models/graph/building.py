@@ -63,14 +63,13 @@ class Builder:
 
     def add(self, node: Node) -> None:
         """Takes the steps in their order. Views are added as they are read."""
+        positional, named = self._arguments(node)
         if make := glue.call_of(node):
-            positional, named = self._arguments(node)
             call = make(*positional, **named)
         else:
             layer = LAYERS[node.target]
             assert layer.call is not None
             source = layer.source and layer.source(*node.args, **node.kwargs)
-            positional, named = self._arguments(node)
             call = layer.call(source and self._derived(source), *positional, **named)
         if call[0] is CAT:
             index = self._concatenate(node, call[1], call[2][0])

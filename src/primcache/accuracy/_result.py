@@ -59,6 +59,7 @@ class Result:
     exception: Exception | None = field(default=None, repr=False, compare=False)
     """What that run raised, with its traceback."""
     notes: tuple[str, ...] = ()
+    """What weakens the verdict."""
     precision: str | None = None
     """The lower precision that was judged, if any."""
     costliest_layers: tuple[LayerCost, ...] = ()

@@ -34,7 +34,8 @@ def run(
 
     The program's output and exit status pass through, without the verbose lines. The report goes
     to standard error unless --output names a file, and comes after Ctrl-C or a crash too. If the
-    program succeeds, --fail-on decides the status.
+    program succeeds, --fail-on decides the status. It is 128 + N after signal N, and 127 if the
+    program isn't found. Background processes are waited for.
     """
     if os.name != "posix":
         raise click.ClickException(

@@ -157,7 +157,11 @@ def _can_take(module: nn.Module, parent: nn.Module | None) -> bool:
 
 
 def restore(model: Model) -> Model:
-    """Undoes `optimize`, and frees the packed weights. Frozen ones become parameters again."""
+    """Undoes `optimize`, and frees the packed weights. Frozen ones become parameters again.
+
+    They are the same objects, with their hooks and ``requires_grad`` but no ``grad``, so an earlier
+    optimiser goes on working. They have their original bits, unless a lower precision rounded them.
+    """
     found = list(walk(model))
     freezing.thaw(model.modules())
     freezing.guard(model)

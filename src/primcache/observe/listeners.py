@@ -45,7 +45,8 @@ def publish(note: Note | None, evicted: Sequence[Call] = ()) -> None:
 def record(*, limit: int | None = DEFAULT_LIMIT) -> Iterator[Recording]:
     """Collects one `Event` for each call that any thread makes during the block.
 
-    Calls beyond `limit` are only totalled. None keeps them all.
+    Calls beyond `limit` are only totalled. None keeps them all. Reading the events inside the block
+    slows the later calls.
     """
     recording = Recording(limit)
     with lock:

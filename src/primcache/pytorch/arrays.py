@@ -1,4 +1,9 @@
-"""The door for NumPy arrays and other DLPack producers. Behind it there are only tensors."""
+"""The door for NumPy arrays and other DLPack producers. Behind it there are only tensors.
+
+An array with negative strides, a foreign byte order or unaligned elements is copied, and written
+back if it is the destination. A destination is returned as it was given, and is never resized.
+Only a tensor result has a gradient. An array on another device raises `ValueError`.
+"""
 
 from __future__ import annotations
 

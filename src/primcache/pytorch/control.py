@@ -45,7 +45,7 @@ def clear() -> None:
 def configure(**changes: Unpack[settings.ProcessChanges]) -> None:
     """Changes settings for the whole process. If any value is bad, none changes.
 
-    A smaller capacity evicts at once.
+    A smaller capacity evicts at once, and another `max_isa` clears the cache.
     """
     changes = _plain(changes)
     settings.validate(changes)

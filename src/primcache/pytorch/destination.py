@@ -1,4 +1,9 @@
-"""The rules for writing into a caller's tensor. Every check comes before any write."""
+"""The rules for writing into a caller's tensor. Every check comes before any write.
+
+A kernel writes straight into a destination whose dtype and strides it takes, and which overlaps no
+input or is exactly one that it may overwrite. Any other call is computed in a temporary tensor and
+then copied. Either way, the destination's version counter advances.
+"""
 
 from __future__ import annotations
 

@@ -121,7 +121,10 @@ class PackedWeight:
         return sum(buffer.nbytes for buffer in buffers.values())
 
     def unpack(self) -> Tensor:
-        """A new plain tensor with the values that it computes with."""
+        """A new plain tensor with the values that it computes with.
+
+        Packing these as int8 rounds them again.
+        """
         values = self._rounded()
         return values if self._precision or self._is_frozen else values.clone()
 

@@ -1,4 +1,21 @@
-"""Gives torch's value to the elements that special inputs made oneDNN get wrong."""
+"""Gives torch's value to the elements that special inputs made a kernel get wrong.
+
+Most offenders raise the processor's invalid-operation flag, and the rest take a scan. oneDNN's
+kernels are repaired for:
+
+- NaN in the activations that clamp, in exp, maximum and minimum; NaN or +inf in a softmax row;
+- values near float32's largest in gelu and hardswish, and subnormal ones in log;
+- exp above 16 on a processor without fused multiply-add;
+- add and sub where ``abs(alpha * other)`` passes 128, which oneDNN would round twice;
+- layer_norm rows whose mean is more than 8 deviations from zero;
+- a weight that is not finite, in a padded or transposed convolution;
+- NaN or -inf in max pooling, and a value that is not finite in linear interpolation, in prelu or
+  among a batch norm's parameters.
+
+Most of our own kernels get special values right as they go. Attention, layer_norm, group_norm and
+instance_norm are repaired, because eager's answer there depends on which of its kernels runs. That
+takes NaN, an infinity other than a mask's minus infinity, or magnitudes from about 1e14 up.
+"""
 
 from __future__ import annotations
 

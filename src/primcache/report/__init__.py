@@ -32,7 +32,22 @@ class Report:
         return render_text(self._figures)
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON form, as a copy that the caller may change."""
+        """The JSON form, as a copy that the caller may change.
+
+        primcache's times include its oneDNN's, and ``create_ms`` includes lookups. The totals of
+        ``graph`` overlap the others, and get no findings.
+
+        ``warm_up`` is ``settled`` if the log's last third has at most one miss in 500 lines.
+        Otherwise it is ``continuing``, ``too-short`` if this may be the first pass, or ``unknown``
+        if hits weren't logged. Dynamic bypasses and those that build count as misses.
+
+        ``needed_capacity`` is the least that avoids every rebuild in a replay.
+        ``advised_capacity`` is a quarter more, or for oneDNN twice as much, because its nested
+        primitives take entries unseen. Both are absent if a recording began too late.
+
+        ``dynamic-shape`` takes eight sizes for one layer, or three or four for most, and
+        ``reorders`` over 5% of the time.
+        """
         return copy.deepcopy(self._figures)
 
     def to_html(self) -> str:
@@ -49,6 +64,16 @@ def read(*paths: str | os.PathLike[str]) -> Report:
     Each file is taken to come from processes of its own. No content is an error: a log without
     verbose lines gives a report that says so, and one that can't be read as it was printed a
     report with ``failures``. Raises `OSError` if a file can't be read.
+
+    A log may have any format from MKL-DNN 0.x on, in UTF-8, UTF-16 or UTF-32, and may be a gzip,
+    bzip2, xz, zstd or zip file, which is read up to any damage. Lines may have text before their
+    marker, or be in JSON or logfmt records, and are skipped beyond 65,536 characters. Processes
+    are told apart by their version headers, and by what kubectl, stern, Docker, syslog, torchrun,
+    mpirun, Ray or a JSON record adds.
+
+    A reversed log with neither header nor lookups is read as if in order. UTF-8 after marked
+    UTF-16 is not read, and unmarked UTF-16 loses a call site's letters beyond ASCII. oneDNN 1.0
+    and 1.1 print no time for a GPU's executions at level 1, so those count as 0 ms.
     """
     if not paths:
         raise TypeError("read() expected at least one path, got none")

@@ -89,3 +89,13 @@ def test_doctor_says_how_many_threads_a_container_allows(
         assert result.exit_code == 0, result.output
         assert f"4 in the affinity mask, {quota}\n" in result.output
         assert (f"set OMP_NUM_THREADS={advised}" in result.output) == (threads == 5)
+
+
+def test_a_mount_with_unusual_spaces_hides_no_quota(tmp_path, monkeypatch):
+    mount = tmp_path / "no\xa0break\u2028line"
+    mount.mkdir()
+    (mount / "cpu.max").write_text("3 1\n")
+    (tmp_path / "cgroup").write_text("0::/\n")
+    (tmp_path / "mountinfo").write_text(f"30 25 0:26 / {mount} rw - cgroup2 cgroup2 rw\n")
+    monkeypatch.setattr(cpus, "PROCESS", tmp_path)
+    assert cpus.limits().quota == 3

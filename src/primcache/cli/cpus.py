@@ -41,16 +41,21 @@ def _read(path: Path) -> str:
         return ""
 
 
+def _lines(path: Path) -> Iterator[str]:
+    """A path in them may hold Unicode's other line ends and spaces, which Linux doesn't escape."""
+    return filter(None, _read(path).split("\n"))
+
+
 def _quotas() -> Iterator[float]:
     """Those of the process's cgroup and of the ones above it, which all apply."""
     groups = {}
-    for line in _read(PROCESS / "cgroup").splitlines():
+    for line in _lines(PROCESS / "cgroup"):
         _, controllers, group = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = Path(group)
-    for line in _read(PROCESS / "mountinfo").splitlines():
+    for line in _lines(PROCESS / "mountinfo"):
         fields, _, rest = line.partition(" - ")
-        root, mount = map(_unescaped, fields.split()[3:5])
+        root, mount = map(_unescaped, fields.split(" ")[3:5])
         system = rest.partition(" ")[0]
         if system not in groups or not groups[system].is_relative_to(root):
             continue

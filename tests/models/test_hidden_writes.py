@@ -110,6 +110,7 @@ VIEWS = {
     "dlpack": lambda weight: torch.from_dlpack(weight.detach()),
     "dlpack of a part": lambda weight: torch.from_dlpack(weight.data[4:]),
     "dlpack of itself": lambda weight: torch.from_dlpack(weight.requires_grad_(False)),
+    "capsule of a part": lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight[4:])),
     "capsule": lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight)),
 }
 
@@ -136,6 +137,38 @@ def test_a_weight_is_read_afresh_for_as_long_as_a_view_is_out(kind, is_packed_fi
     del view
     with with_packed_weights():
         assert_same(layer(input), plain_copy(layer)(input))
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda weight: torch.empty(0).set_(weight.untyped_storage()[:]).view(32, 32),
+        lambda weight: torch.from_dlpack(weight.detach().as_subclass(Subclass)),
+    ],
+    ids=["a slice of its storage", "dlpack of a subclass"],
+)
+@torch.inference_mode()
+def test_a_weight_is_read_afresh_while_an_unknown_holder_has_its_memory(reach):
+    layer = primcache.optimize(randomised(nn.Linear(32, 32)))
+    view = reach(layer.weight)
+    assert_read_afresh(layer, layer, view, "other than a plain tensor")
+    del view
+    with with_packed_weights():
+        layer(torch.randn(3, 32))
+
+
+def test_the_state_of_a_frozen_model_is_no_unknown_holder():
+    model = nn.Sequential(
+        nn.Linear(32, 32), nn.utils.parametrizations.weight_norm(nn.Linear(32, 8))
+    )
+    state = primcache.optimize(model, freeze=True).state_dict()
+    with with_packed_weights():
+        model(torch.randn(3, 32))
+    del state
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

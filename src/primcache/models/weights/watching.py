@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from primcache.core.front import front
+from primcache.models.weights.read_only import StateValue
 from primcache.pytorch import compat, storages
 
 _NOT_PLAIN = "its weight is no plain parameter"
@@ -25,6 +26,10 @@ _NO_MARKS = "this version of torch does not show writes to its weight"
 _SHARED = "another process can write to its weight"
 _FOREIGN = "its weight is in memory that torch does not own"
 _LENT = "a NumPy array or a DLPack view can write to its weight"
+_HELD = "something other than a plain tensor holds its weight's memory"
+
+_ALIASES = Parameter, Tensor, StateValue
+"""The classes of the tensors that are looked for on a weight's storage."""
 
 
 class _Refusal(NamedTuple):
@@ -58,14 +63,13 @@ def reconsider(tensor: Tensor) -> None:
     vars(tensor.untyped_storage()).pop("_primcache_refusal", None)
 
 
-def _state(tensor: Tensor) -> tuple[int, int]:
-    start = compat.address(tensor) - int(tensor.storage_offset()) * tensor.itemsize
-    return start, compat.holders(tensor) + compat.references(tensor)
+def _start_of(tensor: Tensor) -> int:
+    return compat.address(tensor) - int(tensor.storage_offset()) * tensor.itemsize
 
 
 def _standing_refusal(tensor: Tensor) -> str | None:
     refusal: _Refusal | None = getattr(tensor.untyped_storage(), "_primcache_refusal", None)
-    address, holders = _state(tensor)
+    address, holders = _start_of(tensor), compat.holders(tensor) + compat.references(tensor)
     stands = refusal is not None and refusal.address == address and refusal.holders <= holders
     return refusal.reason if refusal and stands else None
 
@@ -74,26 +78,30 @@ def _judge(aliases: Sequence[Tensor], wanted: Tensor, in_containers: set[int]) -
     """Marks or refuses the storage of these tensors, the first of which is a parameter."""
     parameter = aliases[0]
     storage: Any = parameter.untyped_storage()
-    origin = storages.origin_of(storage)
+    # Counted once: if another thread's holder came and went, a refusal must not outlast it.
+    origin, holders = storages.origin_of(storage), compat.holders(parameter)
     if origin == "shared" or (origin == "slice" and not _is_in_private_file(parameter)):
         reason = _SHARED
     elif origin == "foreign":
         reason = _FOREIGN
     elif _is_lent(aliases, wanted, in_containers):
         reason = _LENT
+    elif holders > len(aliases) and not any(map(_is_in_a_graph, aliases)):
+        reason = _HELD  # such as a slice of the storage, whose writes clear no mark
     else:
         reconsider(parameter)
         front.mark(parameter)
         return
-    storage._primcache_refusal = _Refusal(reason, *_state(parameter))
+    count = holders + compat.references(parameter)
+    storage._primcache_refusal = _Refusal(reason, _start_of(parameter), count)
 
 
 def _judge_all_with_aliases(wanted: Tensor) -> None:
     """Only the garbage collector can list a storage's tensors, so one search serves all weights."""
     groups: defaultdict[int, list[Tensor]] = defaultdict(list)
     groups[compat.storage_id(wanted)].append(wanted)
-    for each in gc.get_referrers(Parameter, Tensor):
-        if type(each) in (Parameter, Tensor) and each is not wanted and compat.has_storage(each):
+    for each in gc.get_referrers(*_ALIASES):
+        if type(each) in _ALIASES and each is not wanted and compat.has_storage(each):
             groups[compat.storage_id(each)].append(each)
     open_groups = []
     for aliases in groups.values():
@@ -147,7 +155,7 @@ def _is_in_a_graph(tensor: Tensor) -> bool:
     if not tensor.requires_grad or tensor.is_inference():
         return False
     if compat.base_of(tensor) is not None:
-        return True
+        return compat.why_view_is_frozen(tensor) not in ("NO_GRAD_MODE", "INFERENCE_MODE")
     before = compat.references(tensor)
     with torch.inference_mode(False):
         edge = torch.autograd.graph.get_gradient_edge(tensor)

@@ -289,6 +289,15 @@ def test_a_pruned_layer_is_saved_and_restored():
     assert type(primcache.restore(model)[1].weight_orig) is nn.Parameter
 
 
+def test_a_layer_that_is_parametrized_after_freezing_is_saved():
+    model, plain = twins()
+    for each in (model, plain):
+        nn.utils.parametrize.register_parametrization(each[1], "weight", nn.Tanh())
+    assert_same(model(TOKENS), plain(TOKENS))
+    stored = safetensors.torch.load(safetensors.torch.save(model.state_dict()))
+    assert_same_state(stored, plain.state_dict())
+
+
 def test_a_parameter_keeps_its_identity_hooks_and_attributes():
     model, seen = twins()[1], []
     weight, optimizer = model[1].weight, torch.optim.SGD(model.parameters(), lr=1)

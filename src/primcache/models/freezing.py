@@ -50,6 +50,10 @@ def freeze(model: nn.Module, taken: set[nn.Module], left: set[nn.Module]) -> Non
             heap.trim()
         for module in group:
             modules.take(module, precision, is_frozen=True)
+    if not owners:
+        # Options are read from the modules. An LSTM, or a vocoder under weight norm, has it too.
+        for module in taken:
+            modules.take(module, getattr(module, "_primcache_precision", None), is_frozen=True)
 
 
 def thaw(holders: Iterable[nn.Module]) -> None:
@@ -70,7 +74,7 @@ def guard(model: nn.Module) -> None:
                 modules.release(module)
         compat.remove_hook(module, _refuse_loading)
         compat.remove_hook(module, _protect_state)
-        if _frozen_names(module):
+        if any(isinstance(weight, FrozenWeight) for weight in module.parameters()):
             module.register_load_state_dict_pre_hook(_refuse_loading)
             module.register_state_dict_post_hook(_protect_state)
 
@@ -138,6 +142,9 @@ def _protect_state(module: nn.Module, state: dict[str, Any], prefix: str, _: obj
     # Whoever saves the state finds tied weights by their memory.
     unpacked: dict[int, Tensor] = {}
     for name, value in own.items():
+        # A module that is not ours has given it without memory, as a parametrization's does.
+        if value is not weights[name] and (contents := contents_of(value)):
+            own[name] = value = StateValue(contents.values())
         if type(value) is StateValue and contents_of(weights[name]):
             state[name] = unpacked.setdefault(id(weights[name]), value)
     if any(type(value) is StateValue for value in own.values()):

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.stored import TOKENS, Mixed, frozen, joined, split
+from torch import nn
 
 import primcache
 from primcache.models.weights import stored_file
@@ -107,6 +108,35 @@ def test_swapped_tensors_of_one_size_are_refused(saved):
     header, body = split(saved[0].read_bytes())
     header["norm.bias"], header["norm.weight"] = header["norm.weight"], header["norm.bias"]
     assert "damaged: expected the checksum" in outcome_of(joined(header, body), saved[0])
+
+
+@pytest.mark.parametrize("shift", [1, 4, 8])
+def test_data_that_a_tool_has_moved_reaches_kernels_aligned(saved, shift):
+    content, moved = saved[0].read_bytes(), saved[0].with_name(f"moved by {shift}")
+    size = int.from_bytes(content[:8], "little")
+    header, body = content[8 : 8 + size] + b" " * shift, content[8 + size :]
+    moved.write_bytes(len(header).to_bytes(8, "little") + header + body)
+    assert {it.const_data_ptr() % 64 for it in stored_file.read(moved)[1].values()} == {0}
+    assert torch.equal(outcome(moved), saved[1])
+
+
+class Unwritable(dict):
+    def update(self, *_):
+        raise TypeError("as the configuration of one of diffusers' models")
+
+
+@torch.no_grad()
+def test_a_late_refusal_leaves_a_recurrent_model_its_weights(tmp_path):
+    primcache.save_model(primcache.optimize(nn.LSTM(4, 4), freeze=True), tmp_path / "lstm")
+    description, tensors = stored_file.read(tmp_path / "lstm")
+    description["options"]["skip_padding"] = True
+    stored_file.write(tmp_path / "lstm", description, tensors)
+    model, input = nn.LSTM(4, 4), torch.randn(3, 4)
+    model.settings, expected = Unwritable(layers=1), model(input)[0]
+    with pytest.raises(ValueError, match="skip_padding"):
+        primcache.load_model(model, tmp_path / "lstm")
+    assert torch.equal(model(input)[0], expected)
+    assert model.settings == {"layers": 1}
 
 
 def test_a_later_format_and_a_foreign_file_are_named(saved):

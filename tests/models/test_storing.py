@@ -11,8 +11,10 @@ from support import architectures
 from support.routes import on_default_kernels
 from support.stored import TOKENS, Mixed, frozen, on_meta
 from torch import nn
+from torch.nn.utils import prune
 
 import primcache
+from primcache.models import modules
 from primcache.models.frozen import FrozenWeight, contents_of
 from primcache.models.optimization import options_of
 
@@ -138,17 +140,47 @@ def test_a_compiled_model_is_loaded_compiled(path):
         lambda: nn.ConvTranspose1d(16, 32, 4, 2, groups=2),
         lambda: nn.utils.weight_norm(nn.Conv1d(16, 32, 3)),
         lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 32, 3)),
+        lambda: prune.identity(nn.Linear(16, 16), "weight"),
         lambda: nn.LSTM(16, 16, 2),
         lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
     ],
 )
-def test_each_kind_of_layer_keeps_its_bits(path, make, precision):
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_each_kind_of_layer_keeps_its_bits(path, make, precision, is_alone):
+    """Alone, most have no weight that freezing releases."""
+
     def whole():
-        return nn.Sequential(nn.Linear(16, 16), make())
+        return make() if is_alone else nn.Sequential(nn.Linear(16, 16), make())
 
     model = primcache.optimize(whole().eval(), precision=precision, freeze=True)
     loaded, input = reloaded(model, path, on_meta(whole)), torch.randn(2, 16, 16)
     torch.testing.assert_close(loaded(input), model(input), rtol=0, atol=0)
+
+
+def test_a_model_with_no_weight_to_release_can_be_thawed_too():
+    model = primcache.optimize(nn.GRU(4, 4), freeze=True)
+    assert options_of(model)["freeze"]
+    assert not options_of(primcache.optimize(model))["freeze"]
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_tied_table_is_stored_without_its_head(path, precision):
+    def headless(model):
+        model.head = nn.Identity()
+        return model
+
+    model = headless(frozen(precision=precision))
+    assert torch.equal(reloaded(model, path, headless(on_meta()))(TOKENS), model(TOKENS))
+
+
+def test_a_module_without_layers_stays_excluded_from_compiling(path):
+    def make():
+        blocks = (nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)) for _ in range(2))
+        return nn.Sequential(*blocks)
+
+    model = primcache.optimize(make(), freeze=True, compile=True, exclude="0.1")
+    loaded = reloaded(model, path, on_meta(make))
+    assert [*map(modules.is_block, loaded)] == [*map(modules.is_block, model)] == [False, True]
 
 
 def test_layouts_and_special_values_are_kept(path):
@@ -201,6 +233,37 @@ def test_a_failed_save_leaves_the_earlier_file_and_no_other(path, monkeypatch):
     assert [each.read_text() for each in path.parent.iterdir()] == ["earlier"]
 
 
+def test_a_save_names_the_users_path_and_never_opens_a_private_file_to_others(path, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="nowhere/model'"):
+        primcache.save_model(frozen(), path.parent / "nowhere" / "model")
+    path.touch(0o600)
+    modes = []
+    monkeypatch.setattr(os, "fsync", lambda file: modes.append(os.fstat(file).st_mode & 0o777))
+    primcache.save_model(frozen(), path)
+    assert modes == [path.stat().st_mode & 0o777] == [0o600]
+
+
+def resident_bytes(path):
+    entries = Path("/proc/self/smaps").read_text().split(f"{path}\n")[1:]
+    return sum(int(entry.partition("Rss:")[2].split()[0]) for entry in entries) << 10
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_only_the_rows_in_use_are_resident(path, is_cached):
+    """Linux would cache the table in pieces of megabytes, and map a whole one for each row."""
+
+    def make():
+        return nn.Sequential(nn.Embedding(4096, 1024), nn.Linear(1024, 1))
+
+    primcache.save_model(primcache.optimize(make(), freeze=True), path)
+    if not is_cached:
+        with path.open() as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    model = primcache.load_model(on_meta(make), path)
+    model(torch.arange(0, 4096, 256))
+    assert 0 < resident_bytes(path) < model[0].weight.nbytes / 4
+
+
 class WithExtraState(nn.Linear):
     def get_extra_state(self):
         return 3
@@ -245,6 +308,7 @@ def test_what_a_file_could_not_give_back_is_not_saved(path, make, message):
         ("filter", nn.Conv1d(24, 32, 3, 2, 1), r"stride \[2\] for the module 'filter', got \[1\]"),
         ("positions", torch.ones(9), "torch.float32 for 'positions', got int64"),
         ("scale", torch.ones(1, device="meta"), "the attribute 'scale'"),
+        ("scales", [torch.ones(1, device="meta")], "the attribute 'scales'"),
         ("head", nn.LazyLinear(37), "lazy modules have run"),
     ],
 )
@@ -257,3 +321,30 @@ def test_another_architecture_is_refused_with_the_first_difference(path, name, v
     assert ([*map(id, target.parameters())], [*map(type, target.modules())]) == before
     assert target.training
     assert FrozenWeight not in map(type, target.parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "setting"),
+    [
+        (nn.Softmax, (), {"dim": 1}),
+        (nn.LSTM, (4, 4), {"batch_first": True}),
+        (nn.RNN, (4, 4), {"nonlinearity": "relu"}),
+        (nn.TransformerEncoderLayer, (4, 2, 4), {"norm_first": True}),
+        (nn.TransformerEncoderLayer, (4, 2, 4), {"activation": "gelu"}),
+        (nn.Upsample, (8,), {"mode": "linear"}),
+        (nn.MaxPool1d, (2,), {"ceil_mode": True}),
+        (nn.RMSNorm, (4,), {"eps": 0.5}),
+    ],
+)
+def test_a_setting_that_changes_no_shape_is_another_architecture(path, kind, arguments, setting):
+    model = primcache.optimize(nn.Sequential(nn.Linear(4, 4), kind(*arguments)), freeze=True)
+    with pytest.raises(ValueError, match=r"expected the model's .* for the module '1'"):
+        reloaded(model, path, nn.Sequential(nn.Linear(4, 4), kind(*arguments, **setting)))
+
+
+def test_a_configuration_may_differ_only_in_what_changes_no_result(path):
+    model = primcache.optimize(architectures.build("mistral"), freeze=True)
+    other = architectures.build("mistral", attention_dropout=0.5, use_cache=False)
+    assert torch.equal(reloaded(model, path, other)(TOKENS).logits, model(TOKENS).logits)
+    with pytest.raises(ValueError, match=r"config\.sliding_window null for the module '', got 5"):
+        reloaded(model, path, architectures.build("mistral", sliding_window=None))

@@ -7,7 +7,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,6 +26,9 @@ _ALIGNMENT = 64
 _PADDING = ".padding."
 """The format allows no gaps, so these are tensors too. No module's tensor starts with a dot."""
 _CHUNK_BYTES = 1 << 18
+_TABLE_PIECE_BYTES = 1 << 16
+"""Linux caches a file in pieces as large as the writes or the read-ahead that brought it in, up to
+2 MiB, and one touch makes a whole piece resident. This is the least that a touch maps anyway."""
 
 DTYPES = {
     torch.bool: "BOOL",
@@ -76,13 +79,17 @@ def write(path: Path, description: object, tensors: Mapping[str, Tensor]) -> Non
     draft = path.with_name(f".primcache-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:
+            if path.exists():  # first, so that a private model is never open to others
+                shutil.copymode(path, draft)
             file.write(len(encoded).to_bytes(8, "little") + encoded)
-            file.writelines(map(_bytes_of, parts))
+            file.writelines(piece for part in parts for piece in _pieces_of(part))
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
         draft.replace(path)
+    except OSError as error:
+        if error.filename == str(draft):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         draft.unlink(missing_ok=True)
 
@@ -101,9 +108,16 @@ def read(path: Path) -> tuple[Any, dict[str, Tensor]]:
         for name in checksums.keys() - tensors.keys():
             raise ValueError(f"the file is damaged: expected a tensor {name!r}, got none")
         file.seek(8 + int.from_bytes(file.read(8), "little"))
+        _cache_tables(file, tensors.values())
         for name, tensor in tensors.items():
             _verify(repr(name), checksums.get(name), _checksum_of_next(file, tensor))
-    return _parsed(text), {key: it for key, it in tensors.items() if not key.startswith(_PADDING)}
+    named = {key: _aligned(it) for key, it in tensors.items() if not key.startswith(_PADDING)}
+    return _parsed(text), named
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A tool that has rewritten the header, if only to add to the metadata, has moved the data."""
+    return tensor.clone() if compat.address(tensor) % _ALIGNMENT else tensor
 
 
 def _texts_in(metadata: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
@@ -134,6 +148,27 @@ def _bytes_of(tensor: Tensor) -> Any:
     memory: Any = (ctypes.c_char * dense.nbytes).from_address(compat.address(dense))
     memory.owner = dense
     return memory
+
+
+def _may_be_a_table(tensor: Tensor) -> bool:
+    """Of which a model reads only a few rows. A packed weight has one dimension."""
+    return tensor.dim() == 2
+
+
+def _pieces_of(tensor: Tensor) -> Iterator[memoryview]:
+    whole = memoryview(_bytes_of(tensor))
+    size = _TABLE_PIECE_BYTES if _may_be_a_table(tensor) else max(1, len(whole))
+    return (whole[start : start + size] for start in range(0, len(whole), size))
+
+
+def _cache_tables(file: IO[bytes], following: Iterable[Tensor]) -> None:
+    """Asks for them in small pieces, before read-ahead can bring them in as large ones."""
+    start = file.tell()
+    for tensor in following:
+        if _may_be_a_table(tensor):
+            for piece in range(start, start + tensor.nbytes, _TABLE_PIECE_BYTES):
+                os.posix_fadvise(file.fileno(), piece, _TABLE_PIECE_BYTES, os.POSIX_FADV_WILLNEED)
+        start += tensor.nbytes
 
 
 def _checksum_for(tensor: Tensor) -> xxh3_64:

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import glob
 import inspect
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,18 +24,15 @@ from primcache.models import modules, recognition
 from primcache.models.frozen import Contents, FrozenWeight, contents_of
 from primcache.models.layers import weight_norm
 from primcache.models.optimization import Model, optimize, options_of
-from primcache.models.weights import registry, stored_file
+from primcache.models.weights import architecture, registry, stored_file
 from primcache.observe.text import printable
+from primcache.pytorch import compat
 from primcache.pytorch.packing import check_precision
 from primcache.pytorch.tensors import dtype_of, meta_of
 
-_SETTINGS = (
-    *("stride", "padding", "padding_mode", "output_padding", "dilation", "groups", "kernel_size"),
-    *("eps", "variance_epsilon", "num_groups", "approximate", "negative_slope"),
-    *("num_heads", "num_attention_heads", "head_dim"),
-)
-"""Attributes that change a module's results and no tensor's shape."""
 _FOR_WEIGHTS = "exclude", "precision", "freeze"
+_PACKINGS = "panels", "transposed panels"
+"""By whether the weight is stored inputs by outputs."""
 _DTYPES = {dtype_of(dtype).name: dtype for dtype in stored_file.DTYPES}
 
 
@@ -73,10 +69,12 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     for name, value in model.state_dict(keep_vars=True).items():
         if id(value) not in groups:
             _differ("a model whose state is all in parameters and buffers", f"one with {name!r}")
-    stored = [_stored(tensor, names) for tensor, names in groups.values()]
+    stored = [_stored(model, tensor, names) for tensor, names in groups.values()]
     description = {
         "options": options,
-        "modules": _architecture(model),
+        "modules": architecture.describe(model),
+        # The options don't tell that a module with no layer of ours was kept from being compiled.
+        "blocks": [name for name, module in model.named_modules() if modules.is_block(module)],
         "tensors": [record._asdict() for record, _ in stored],
     }
     stored_file.write(Path(path), description, {record.names[0]: data for record, data in stored})
@@ -91,16 +89,19 @@ def load_model(model: Model, path: str | os.PathLike[str]) -> Model:
     """
     own = _tensors_of(model)
     try:
-        with torch.inference_mode(False), torch.device("cpu"):
+        # The caller may still be in ``with torch.device("meta")``.
+        with torch.inference_mode(False), compat.without_function_modes():
             description, data = stored_file.read(Path(path))
-            options, architecture, records = _parts_of(description)
+            options, described, blocks, records = _parts_of(description)
             _compare_tensors(own, records)
-            _compare_modules(model, architecture)
+            architecture.compare(model, described)
             loaded: dict[str, Tensor] = {}
             for record in records:
                 tensor = _loaded(model, own, record, data, options.get("precision"))
                 loaded |= dict.fromkeys(record.names, tensor)
-            _install(model, loaded, options)
+            del data  # a weight that is packed while it has an alias is packed again later
+            with _undone_on_failure(model):
+                _install(model, loaded, options, blocks)
     except ValueError as error:
         raise ValueError(printable(f"can't load {os.fspath(path)}: {error}")) from None
     return model
@@ -117,24 +118,22 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
 
-def _architecture(model: nn.Module) -> dict[str, dict[str, str]]:
-    def facts(module: nn.Module) -> Iterator[tuple[str, str]]:
-        yield "class", type(module).__name__
-        for name in _SETTINGS:
-            value = vars(module).get(name)
-            parts = value if isinstance(value, tuple | list) else [value]
-            if all(isinstance(part, int | float | str) for part in parts):
-                yield name, json.dumps(value)
-
-    return {name: dict(facts(module)) for name, module in model.named_modules()}
-
-
-def _packing(is_transposed: bool) -> str:
-    return "transposed panels" if is_transposed else "panels"
+def _packing(model: nn.Module, names: list[str]) -> str | None:
+    """How the layers that have a tensor as their weight pack it, if there are any."""
+    holders = (each.rpartition(".") for each in names)
+    storages = {
+        recognition.storage_of(model.get_submodule(at))
+        for at, _, leaf in holders
+        if leaf == "weight"
+    }
+    return _PACKINGS[registry.TRANSPOSED in storages] if any(storages) else None
 
 
-def _stored(tensor: Tensor, names: list[str]) -> tuple[_Record, Tensor]:
+def _stored(model: nn.Module, tensor: Tensor, names: list[str]) -> tuple[_Record, Tensor]:
     contents = contents_of(tensor)
+    # Such as the tied table of a model that is saved without its head.
+    if contents and _packing(model, names) != _PACKINGS[contents.is_transposed]:
+        tensor, contents = contents.values(), None
     is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in stored_file.DTYPES
     if not contents and not (is_dense and is_plain):
@@ -143,20 +142,23 @@ def _stored(tensor: Tensor, names: list[str]) -> tuple[_Record, Tensor]:
     meta = meta_of(tensor)
     record = _Record(names, meta.dtype.name, [*meta.shape], [*meta.order], None)
     if contents:
-        packing = _packing(contents.is_transposed)
+        packing = _PACKINGS[contents.is_transposed]
         return record._replace(packing=packing), contents.packed._in_panels()
     return record, tensor.detach().permute(meta.order)
 
 
-def _parts_of(description: Any) -> tuple[dict[str, Any], dict[str, Any], list[_Record]]:
+def _parts_of(description: Any) -> tuple[dict[str, Any], dict[str, Any], list[str], list[_Record]]:
     """Checks their types, since checksums don't tell who wrote a file."""
 
     def is_list(values: object, kind: type) -> bool:
         return type(values) is list and all(type(value) is kind for value in values)
 
-    options, architecture, tensors = map(description.get, ("options", "modules", "tensors"))
-    if not (type(architecture) is dict and is_list([*architecture.values()], dict)):
-        _differ("a table of modules", f"{architecture!r:.80}")
+    options, described, tensors = map(description.get, ("options", "modules", "tensors"))
+    if not (type(described) is dict and is_list([*described.values()], dict)):
+        _differ("a table of modules", f"{described!r:.80}")
+    blocks = description.get("blocks", [])
+    if not (is_list(blocks, str) and {*blocks} <= described.keys()):
+        _differ("a list of the modules that are compiled", f"{blocks!r:.80}")
     if not is_list(tensors, dict) or any({*each} != {*_Record._fields} for each in tensors):
         _differ("a list of tensors", f"{tensors!r:.80}")
     records = [_Record(**each) for each in tensors]
@@ -174,7 +176,7 @@ def _parts_of(description: Any) -> tuple[dict[str, Any], dict[str, Any], list[_R
         is_flag = type(defaults.get(name)) is type(value) is bool
         if not (is_flag or name == "precision" or (name == "exclude" and is_list(value, str))):
             _differ("an option that this release's optimize takes", f"{name}={value!r:.80}")
-    return options, architecture, records
+    return options, described, blocks, records
 
 
 def _compare_tensors(own: Mapping[str, Tensor], records: list[_Record]) -> None:
@@ -193,23 +195,6 @@ def _compare_tensors(own: Mapping[str, Tensor], records: list[_Record]) -> None:
     for name, count in Counter(name for record in records for name in record.names).items():
         if name not in own or count > 1:
             _differ("only the model's tensors in the file, once each", f"{name!r} too")
-
-
-def _compare_modules(model: nn.Module, stored: Mapping[str, Mapping[str, Any]]) -> None:
-    own = _architecture(model)
-    for name in own | dict(stored):
-        ours, theirs = own.get(name, {"class": "none"}), stored.get(name, {"class": "none"})
-        for fact, value in ours.items():
-            if theirs.get(fact, value) != value:
-                _differ(f"the model's {fact} {value} for the module {name!r}", theirs[fact])
-    for name, module in model.named_modules():
-        for attribute, value in vars(module).items():
-            is_recomputed = hasattr(module, f"{attribute}_v")  # by the hook of weight norm
-            if isinstance(value, Tensor) and value.is_meta and not is_recomputed:
-                raise ValueError(
-                    f"expected only parameters and buffers on the meta device, got the attribute "
-                    f"{attribute!r} of {name!r}: make it a buffer, or make the model on the CPU"
-                )
 
 
 def _loaded(
@@ -232,48 +217,84 @@ def _loaded(
             _differ(f"{dtype} of shape {shape} as {name!r}", got)
         values = values.permute([*map(record.order.index, range(len(shape)))]).detach()
         return nn.Parameter(values, trains) if parameters else values
-    holders = (each.rpartition(".") for each in record.names)
-    storages = {
-        recognition.storage_of(model.get_submodule(at))
-        for at, _, leaf in holders
-        if leaf == "weight"
-    }
-    is_transposed = registry.TRANSPOSED in storages
-    can_pack = any(storages) and dtype_of(dtype) in FLOATS and own[name].numel() > 0
-    packing = _packing(is_transposed) if can_pack else None
+    can_pack = dtype_of(dtype) in FLOATS and own[name].numel() > 0
+    packing = _packing(model, record.names) if can_pack else None
     if record.packing != packing:
         _differ(f"{packing or 'plain values'} for {name!r}", record.packing)
     meta = Meta.dense(tuple(own[name].shape), dtype_of(dtype), record.order)
     form = torch.empty_strided(*meta[:2], dtype=dtype, device="meta", requires_grad=trains)
-    return FrozenWeight.of(Contents(form, precision, is_transposed, values))
+    return FrozenWeight.of(Contents(form, precision, packing == _PACKINGS[True], values))
 
 
-def _install(model: nn.Module, tensors: Mapping[str, Tensor], options: dict[str, Any]) -> None:
-    """Only `optimize` can still refuse, and all is then put back."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            is_taken = isinstance(module, modules.Optimized) and bool(
-                recognition.storage_of(module)
-            )
-            undo.callback(weight_norm.adapt_hook, module, is_taken)
-            undo.callback(setattr, module, "__class__", type(module))
-            tables = [each for each in vars(module).values() if isinstance(each, dict)]
-            for table in (vars(module), *tables):
-                undo.callback(table.update, dict(table))
-                undo.callback(table.clear)
-            # Or else `optimize` would take the new weights to have the old precision.
-            if isinstance(module, modules.Optimized):
-                modules.release(module)
-        for name, tensor in tensors.items():
-            holder, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(holder), leaf, tensor)
-        model.eval()
-        options = options | {"exclude": [*options.get("exclude", ()), *_plain_tables(model)]}
-        if options.get("skip_padding"):
-            # Its trial runs before layers are taken, and would unpack every weight for each call.
-            optimize(model, **{name: options[name] for name in _FOR_WEIGHTS if name in options})
-        optimize(model, **options)
-        undo.pop_all()
+@contextmanager
+def _undone_on_failure(model: nn.Module) -> Iterator[None]:
+    """Puts back each module's class, its attributes, and what its dictionaries and lists held.
+
+    Most of those are empty. An object for each would bring on a full garbage collection, which
+    takes longer than all the rest of loading.
+    """
+    classes = {module: type(module) for module in model.modules()}
+    tables = [
+        table
+        for module in classes
+        for table in (vars(module), *vars(module).values())
+        if isinstance(table, dict | list)
+    ]
+    held = [(dict(it) if isinstance(it, dict) else list(it)) if it else () for it in tables]
+    try:
+        yield
+    except BaseException:
+        for table, contents in zip(tables, held, strict=True):
+            if _identities(table) != _identities(contents):  # some refuse any write
+                table.clear()
+                (table.update if isinstance(table, dict) else table.extend)(contents)
+        for module, cls in classes.items():
+            module.__class__ = cls
+            is_taken = isinstance(module, modules.Optimized) and recognition.storage_of(module)
+            weight_norm.adapt_hook(module, bool(is_taken))
+        raise
+
+
+def _identities(table: Any) -> list[int]:
+    return [*map(id, [*table, *table.values()] if isinstance(table, dict) else table)]
+
+
+def _install(
+    model: nn.Module, tensors: Mapping[str, Tensor], options: dict[str, Any], blocks: list[str]
+) -> None:
+    for module in model.modules():
+        # Or else `optimize` would take the new weights to have the old precision.
+        if isinstance(module, modules.Optimized):
+            modules.release(module)
+    for name, tensor in tensors.items():
+        holder, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(holder), leaf, tensor)
+    _require_nothing_on_meta(model)
+    model.eval()
+    options = options | {"exclude": [*options.get("exclude", ()), *_plain_tables(model)]}
+    if options.get("skip_padding"):
+        # Its trial runs before layers are taken, and would unpack every weight for each call.
+        optimize(model, **{name: options[name] for name in _FOR_WEIGHTS if name in options})
+    optimize(model, **options)
+    if options.get("compile"):
+        for name, module in model.named_modules():
+            modules.set_block(module, name in blocks)
+
+
+def _require_nothing_on_meta(model: nn.Module) -> None:
+    """Some of torch's operators take a tensor without values, and give uninitialised memory."""
+    for name, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            parts = value.values() if isinstance(value, dict) else value
+            for part in parts if isinstance(value, dict | list | tuple) else (value,):
+                is_empty = isinstance(part, Tensor) and part.is_meta
+                # The hooks of weight norm, spectral norm and pruning compute it for each call.
+                if is_empty and not any(hasattr(module, attribute + it) for it in ("_v", "_orig")):
+                    raise ValueError(
+                        "expected only parameters and buffers on the meta device, got the "
+                        f"attribute {attribute!r} of {name!r}: make it a buffer, or make the model "
+                        "on the CPU"
+                    )
 
 
 def _plain_tables(model: nn.Module) -> Iterator[str]:

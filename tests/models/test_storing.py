@@ -157,6 +157,17 @@ def test_each_kind_of_layer_keeps_its_bits(path, make, precision, is_alone):
     torch.testing.assert_close(loaded(input), model(input), rtol=0, atol=0)
 
 
+def test_loading_marks_the_same_modules_as_frozen(path):
+    def marked(model):
+        return [getattr(it, "_primcache_is_frozen", False) for it in model.modules()]
+
+    def make():
+        return nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+
+    model = primcache.optimize(make(), freeze=True)
+    assert marked(reloaded(model, path, on_meta(make))) == marked(model) == [False, True, False]
+
+
 def test_a_model_with_no_weight_to_release_can_be_thawed_too():
     model = primcache.optimize(nn.GRU(4, 4), freeze=True)
     assert options_of(model)["freeze"]

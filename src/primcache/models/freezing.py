@@ -29,6 +29,12 @@ def freeze(model: nn.Module, taken: set[nn.Module], left: set[nn.Module]) -> Non
     for module in model.modules():
         if module in taken and recognition.storage_of(module) and _can_pack(module.weight):
             owners[id(module.weight)].append(module)
+    if not owners:
+        # Options are read from the modules, so an LSTM alone must show that it was frozen.
+        if not any(map(contents_of, model.parameters())):
+            for module in taken:
+                modules.take(module, getattr(module, "_primcache_precision", None), is_frozen=True)
+        return
     readers = {key: [*group] for key, group in owners.items()}
     for table in model.modules():
         # With `max_norm`, reading a row writes to it.
@@ -50,10 +56,6 @@ def freeze(model: nn.Module, taken: set[nn.Module], left: set[nn.Module]) -> Non
             heap.trim()
         for module in group:
             modules.take(module, precision, is_frozen=True)
-    if not owners:
-        # Options are read from the modules. An LSTM, or a vocoder under weight norm, has it too.
-        for module in taken:
-            modules.take(module, getattr(module, "_primcache_precision", None), is_frozen=True)
 
 
 def thaw(holders: Iterable[nn.Module]) -> None:

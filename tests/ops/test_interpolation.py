@@ -71,3 +71,11 @@ def test_other_filters_fall_back(options):
         actual = primcache.interpolate(input, 4, **options)
     assert_same_bits(actual, F.interpolate(input, 4, **options))
     assert [(it.outcome, it.reason) for it in recording.events] == [("fallback", "unimplemented")]
+
+
+def test_a_tensor_is_a_factor_only_where_torch_takes_one():
+    input, factor = torch.randn(1, 2, 4), torch.tensor(2.0)
+    for space in (primcache, F):
+        assert space.interpolate(input, None, factor, recompute_scale_factor=True).shape[2] == 8
+        with pytest.raises(TypeError):
+            space.interpolate(input, None, factor)

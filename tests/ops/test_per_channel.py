@@ -126,3 +126,9 @@ def test_prelu_follows_autocast():
     input, weight = torch.randn(2, 3), torch.randn(3)
     with torch.autocast("cpu"), in_our_kernel("per_channel"):
         assert_matches(primcache.prelu(input, weight), F.prelu(input, weight))
+
+
+def test_a_float16_batch_norm_under_bfloat16_autocast():
+    operands = torch.randn(2, 3, 4).half(), torch.randn(3).half(), torch.ones(3).half()
+    with torch.autocast("cpu", torch.bfloat16), in_our_kernel("per_channel"):
+        torch.testing.assert_close(primcache.batch_norm(*operands), F.batch_norm(*operands))

@@ -98,6 +98,13 @@ def test_autocast_widens_volumes(name, rank):
         assert_same_format(getattr(primcache, name)(input, 2), getattr(F, name)(input, 2))
 
 
+def test_autocast_leaves_a_volume_whose_indices_are_asked_for():
+    input = torch.randn(1, 2, 4, 4, 4).bfloat16()
+    with torch.autocast("cpu"):
+        actual, expected = (it.max_pool3d(input, 2, return_indices=True) for it in (primcache, F))
+    torch.testing.assert_close(actual, expected)
+
+
 def test_sizes_miss_and_then_bypass_while_a_repeated_one_hits():
     with primcache.record() as recording:
         for length in (8, 8, *range(9, 200)):

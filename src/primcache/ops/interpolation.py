@@ -108,6 +108,8 @@ def attributes_of(
         size = arguments.integers("size", spread(size))
     if scale_factor is not None:
         numbers = [arguments.scalar("scale_factor", each) for each in spread(scale_factor)]
+        if not recompute_scale_factor and mode != "area" and torch.Tensor in map(type, numbers):
+            raise TypeError("scale_factor must be a number, got Tensor")
         scale_factor = tuple([float(each) for each in numbers])
     if align_corners is not None:
         align_corners = arguments.flag("align_corners", align_corners)

@@ -148,6 +148,14 @@ def can_be_joined(mean: Any, variance: Any) -> bool:
     return is_alike and mean.dim() == 1 and not (mean.requires_grad or variance.requires_grad)
 
 
+def joined(mean: Tensor, variance: Tensor) -> Tensor:
+    """The operand with both. Autocast's ``cat`` refuses the 16-bit dtype that is not its own."""
+    if not is_any_autocast_enabled():
+        return torch.cat((mean, variance))
+    with torch.autocast("cpu", enabled=False):
+        return torch.cat((mean, variance))
+
+
 def _normalise(op: Operator, operands: Sequence[Any], options: tuple[Any, ...], out: Any) -> Any:
     """The operands and options are in torch's order."""
     input, mean, variance, weight, bias = operands
@@ -157,7 +165,7 @@ def _normalise(op: Operator, operands: Sequence[Any], options: tuple[Any, ...], 
     if uses_input and op is INSTANCE_NORM and mean is None and variance is None:
         return call(op, (input, weight, bias, None), (eps,), out)
     if not uses_input and can_be_joined(mean, variance):
-        return call(op, (input, weight, bias, torch.cat((mean, variance))), (eps,), out)
+        return call(op, (input, weight, bias, joined(mean, variance)), (eps,), out)
     if not arrays.has_foreign((*operands, out)):
         return _left_to_torch(op, operands, options, out)
     for statistic in (mean, variance) if uses_input else ():

@@ -239,9 +239,9 @@ def _max_pool(rank: int) -> MaxPool:
     ) -> Any:
         geometry = *window_of(kernel_size, stride, padding), integers("dilation", dilation)
         rounds_up = flag("ceil_mode", ceil_mode)
-        input = autocast_volume(input) if rank == 3 else input
-        if return_indices:
+        if return_indices:  # which is another of torch's operators, and not one that autocast takes
             return call(with_indices, (input,), (*geometry, rounds_up))
+        input = autocast_volume(input) if rank == 3 else input
         if rank == 1 and needs_gradient((input,)) and not input.is_contiguous():
             # Then eager pools it as a picture, which keeps its channels last.
             flat = [(one, *values) for one, values in zip((1, 1, 0, 1), geometry, strict=True)]

@@ -181,7 +181,8 @@ def _scaling(weight: Any, bias: Tensor | None, folds: Folds) -> Tensor:
     """A convolution takes these two rows as its bias."""
     shift = _folded_bias(weight, bias, folds)
     factor = _factor(folds).to(weight.dtype).expand(weight.shape[0])
-    return torch.stack((torch.zeros_like(factor) if shift is None else shift, factor))
+    with torch.autocast("cpu", enabled=False):  # it refuses the 16-bit dtype that is not its own
+        return torch.stack((torch.zeros_like(factor) if shift is None else shift, factor))
 
 
 @cache

@@ -22,6 +22,7 @@ from primcache.ops.per_channel import (
     PRELU,
     can_be_joined,
     instance_norm,
+    joined,
     prelu,
 )
 
@@ -45,10 +46,11 @@ def _lower_batch_norm(node: Node) -> None:
     is_folded = input.target is convolution and nodes.only_user(input) is node
     if not is_folded and can_be_joined(*map(nodes.example, statistics)):
         with node.graph.inserting_before(node):
-            joined = node.graph.call_function(torch.cat, (statistics,))
-        joined.meta = {**node.meta, "example_value": torch.cat([*map(nodes.example, statistics)])}
+            both = node.graph.call_function(joined, statistics)
+        example = joined(*map(nodes.example, statistics))
+        both.meta = {**node.meta, "example_value": example, "is_primcache": True}
         nodes.replace(
-            node, _BATCH.function, input, bound["weight"], bound["bias"], joined, bound["eps"]
+            node, _BATCH.function, input, bound["weight"], bound["bias"], both, bound["eps"]
         )
 
 

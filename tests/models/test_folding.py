@@ -53,6 +53,16 @@ def test_weight_norm(accelerate, norm, make, dim):
     assert_follows_each_tensor(accelerate(model), model, eager, torch.randn(2, 4, 7))
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_channels_last_direction_gives_eagers_layout(dim, window):
+    layer = parametrizations.weight_norm(nn.Conv2d(4, 6, window), dim=dim)
+    eager, input = layer.to(memory_format=torch.channels_last), torch.randn(2, 4, 5, 7)
+    fast = primcache.optimize(copy.deepcopy(eager))
+    with on_default_kernels(1):
+        assert fast(input).stride() == eager(input).stride()
+
+
 def test_a_weight_norm_trains_and_can_be_removed():
     layer, input = parametrizations.weight_norm(nn.Conv1d(4, 6, 3)), torch.randn(2, 4, 7)
     eager = copy.deepcopy(layer)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Call
 from primcache.models.graph import nodes
 from primcache.models.layers import folding
@@ -33,12 +34,17 @@ def conv_transpose(
     """`geometry` is as in ``F.conv_transpose1d``. The options may have a ``weight_norm``."""
     source, attributes = _source(input, weight, **options), attributes_of(*geometry)
     if not reads_afresh(*source.parameters, input, bias) and (entry := registry.current(*source)):
-        op, form = OF_MATRICES[weight.dim() - 3], form_of(meta_of(weight))
+        op, form = OF_MATRICES[weight.dim() - 3], _form(meta_of(weight), options)
         return transposed.call_cast(op, (input, entry.weight, bias), (*attributes, *form))
     if gained := options.get("weight_norm"):
         weight = normed(weight, *gained)
     # oneDNN would build code for each size, which is no faster than torch's own call of it.
     return OF_WEIGHTS[weight.dim() - 3].reference(input, weight, bias, *attributes)
+
+
+def _form(stored: Meta, options: dict[str, Any]) -> tuple[Dims, bool]:
+    """A weight norm's result is contiguous, however its direction lies."""
+    return form_of(Meta.dense(stored.shape, stored.dtype) if "weight_norm" in options else stored)
 
 
 def _source(_: object, weight: Any, *__: object, weight_norm: Any = None, **___: object) -> Source:
@@ -48,9 +54,11 @@ def _source(_: object, weight: Any, *__: object, weight_norm: Any = None, **___:
     return Source(_NORMED, (weight, gain), settings=(dim,))
 
 
-def _call(derived: Derived, input: Any, _: object, bias: Any, geometry: Any, **__: object) -> Call:
+def _call(
+    derived: Derived, input: Any, _: object, bias: Any, geometry: Any, **options: Any
+) -> Call:
     packed = derived[0]
-    attributes = *attributes_of(*geometry), *form_of(packed.values)
+    attributes = *attributes_of(*geometry), *_form(packed.values, options)
     return OF_MATRICES[len(packed.values.shape) - 3], (input, packed, bias), attributes
 
 

@@ -17,7 +17,11 @@ from primcache.pytorch import compat
 
 
 def normed(direction: Tensor, gain: Tensor, dim: int) -> Tensor:
-    wide = direction.to(torch.promote_types(direction.dtype, torch.float32))
+    """It has the strides of torch's, which decide the layout of a convolution's result."""
+    if dim in (0, direction.dim() - 1) and direction.dtype != torch.float16:
+        # torch's fused kernel gives even dimensions of size 1 the strides of a new tensor.
+        direction = direction.flatten().view(direction.shape)
+    wide = direction.contiguous().to(torch.promote_types(direction.dtype, torch.float32))
     return (wide * (gain / torch.norm_except_dim(wide, 2, dim))).to(direction.dtype)
 
 

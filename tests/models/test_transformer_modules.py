@@ -1,6 +1,7 @@
 """torch's attention and transformer modules give eager's answer, on each of eager's paths."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -80,6 +81,44 @@ def test_attention(accelerate, options, shapes, masks, products, need_weights):
     operators = operators_of(accelerate, module, *inputs, need_weights=need_weights, **masks)
     assert operators.count("linear") == products
     assert ("attention" in operators) != need_weights
+
+
+def test_compiled_attention_stays_on_eagers_fast_path():
+    """Only that path gives NaN for a sequence that is all padding."""
+    module, inputs = nn.MultiheadAttention(8, 2, batch_first=True), [torch.randn(3, 5, 8)] * 3
+    options = {"key_padding_mask": ALL_OF_ONE, "need_weights": False}
+    accelerate = functools.partial(primcache.optimize, compile=True)
+    assert operators_of(accelerate, module, *inputs, **options) == ["linear", "attention", "linear"]
+    assert "with torch" in primcache.explain(module)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options", "shapes", "masks"),
+    [
+        (nn.TransformerEncoderLayer, {"batch_first": True}, [(3, 5, 8)], {"src_mask": LATER}),
+        (nn.TransformerEncoderLayer, {}, [(5, 3, 8)], {"src_mask": BIAS}),
+        (nn.MultiheadAttention, {}, [(5, 3, 8)] * 3, {"attn_mask": BIAS}),
+    ],
+    ids=["fast path", "slow path", "with weights"],
+)
+def test_autocast_gives_eagers_dtypes(kind, options, shapes, masks, freeze):
+    model, inputs = randomised(kind(8, 2, **options)).eval(), [*map(torch.randn, shapes)]
+    fast = primcache.optimize(copy.deepcopy(model), freeze=freeze)
+    exact = model(*inputs, **masks)
+    with torch.autocast("cpu"), primcache.record() as recording:
+        results = [each(*inputs, **masks) for each in (fast, model)] + [exact]
+    assert sum(event.op == "linear" for event in recording.events) == 4
+    parts = [it if type(it) is tuple else (it,) for it in results]
+    for ours, eagers, wanted in zip(*parts, strict=True):
+        assert ours.dtype == eagers.dtype
+        assert (ours - wanted).abs().max() <= 3 * (eagers - wanted).abs().max()
+
+
+def test_keys_of_the_wrong_width_get_torchs_error():
+    module, input = nn.MultiheadAttention(8, 2, kdim=6).eval(), torch.randn(5, 3, 8)
+    with pytest.raises(AssertionError, match="expecting key weights shape"):
+        primcache.optimize(module)(input, input, input)
 
 
 def encoder():

@@ -62,6 +62,10 @@ def attend(
         return None
     if not _fit(inputs, width, num_heads, key_padding_mask, attn_mask):
         return None
+    separate = q_proj_weight, k_proj_weight, v_proj_weight
+    weights = separate if use_separate_proj_weight else (in_proj_weight,) * 3
+    if any(it.shape[-1] != weight.shape[-1] for it, weight in zip(inputs, weights, strict=True)):
+        return None
     is_batched = query.dim() == 3
     # Equal inputs stay equal, and so share one copy.
     batched = {id(it): it for it in inputs}
@@ -72,7 +76,6 @@ def attend(
     thirds = [(at * width, (at + 1) * width) for at in range(3)]
     projected: Sequence[Tensor]
     if use_separate_proj_weight:
-        weights = q_proj_weight, k_proj_weight, v_proj_weight
         biases = [None if in_proj_bias is None else in_proj_bias[slice(*it)] for it in thirds]
         projected = [*map(kernels.linear, (query, key, value), weights, biases)]
     elif query is key is value:
@@ -132,7 +135,9 @@ def _mix(
         return kernels.attention(*heads, mask, 0.0, is_causal), None
     query, key, value = heads
     scores = query.mul(1 / math.sqrt(query.shape[-1])).matmul(key.transpose(2, 3))
-    shares = (scores if mask is None else scores.add(mask)).softmax(-1)
+    if mask is not None:  # whose dtype differs under autocast
+        scores = scores.add(mask if mask.dtype == scores.dtype else mask.to(scores.dtype))
+    shares = scores.softmax(-1)
     return shares.matmul(value), shares.mean(1) if averages else shares
 
 
@@ -215,6 +220,8 @@ def encode_as_fused(
         sequences = [projected] if lengths is None else projected.split([*filter(None, lengths)], 1)
         parts = [_mix_as_fused(kernels, it, heads, mask)[0] for it in sequences]
         mixed = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        # Eager adds in place, so under autocast the sum has the product's dtype.
+        residual = residual if residual.dtype == mixed.dtype else residual.to(mixed.dtype)
         return kernels.linear(mixed, out_weight, out_bias, residual=residual)
 
     def feed_forward(input: Tensor, residual: Tensor) -> Tensor:

@@ -96,11 +96,7 @@ def _either(
 ) -> Any:
     tensors = [it for it in (*given, *named.values()) if isinstance(it, Tensor)]
     is_plain = all(type(it) in (Tensor, nn.Parameter, FrozenWeight) and it.is_cpu for it in tensors)
-    is_ours = (
-        is_plain
-        and dtype_of(tensors[0].dtype) in FLOATS
-        and not (needs_gradient(tensors) or torch.is_autocast_enabled("cpu"))
-    )
+    is_ours = is_plain and dtype_of(tensors[0].dtype) in FLOATS and not needs_gradient(tensors)
     result = ours(kernels, *given, **named) if is_ours else None
     return getattr(space, name)(*given, **named) if result is None else result
 
@@ -112,9 +108,28 @@ def _forward(module: Any, *positional: Any, **named: Any) -> Any:
     )
 
 
+def _with_fast_path(forward: Any) -> FunctionType:
+    """A copy of ``MultiheadAttention.forward`` that Dynamo doesn't keep off eager's fast path.
+
+    The other path copies its tensors twice, and gives no NaN for a row that is all hidden.
+    """
+    names = {**forward.__globals__, _ASKS_FOR_A_TRACER: lambda: False}
+    del names["__name__"]  # by which Dynamo would find the usual globals
+    return FunctionType(forward.__code__.replace(), names, forward.__name__, forward.__defaults__)
+
+
+_ASKS_FOR_A_TRACER = "_is_make_fx_tracing"
+_ATTENTION = nn.MultiheadAttention.forward
+_ATTENTION_AS_IN_EAGER = _with_fast_path(_ATTENTION)
+
+
 def _traced(module: Any, *positional: Any, **named: Any) -> Any:
+    forward = module._primcache_original.forward
+    # A trace doesn't see what autocast does inside the fast path.
+    if forward is _ATTENTION and not torch.is_autocast_enabled("cpu"):
+        forward = _ATTENTION_AS_IN_EAGER
     with traceback.annotate({_ANNOTATION: _precision_of(module)}):
-        return module._primcache_original.forward(module, *positional, **named)
+        return forward(module, *positional, **named)
 
 
 def _traced_linear(

@@ -39,10 +39,20 @@ class Transposed(NamedTuple):
     def family(self) -> object:
         return self.values.shape
 
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each of several channels gives one, by a plain weight."""
+        shape = self.values.shape
+        return isinstance(self.weight, Meta) and self.groups > 1 and shape[:2] == (self.groups, 1)
+
 
 def _by_our_kernel(problem: Transposed) -> Solution:
-    assert isinstance(problem.weight, Packed)
-    matrix, bias = Matrix(problem.weight.stored, *problem.values.shape), problem.bias
+    """A matrix without columns stands for a depthwise weight, which is read as it lies."""
+    matrix, format, bias = Matrix(FLOAT32, 0, 0), None, problem.bias
+    if isinstance(problem.weight, Packed):
+        matrix = Matrix(problem.weight.stored, *problem.values.shape)
+        format = WeightFormat.of_matrix(matrix, problem.threads)
+    assert format or problem.is_depthwise
     step = window_steps.TransposedConvolution(
         matrix,
         problem.result.dtype,
@@ -60,7 +70,7 @@ def _by_our_kernel(problem: Transposed) -> Solution:
             None,
             stage_unless_matching(bias, Meta.dense(bias.shape, bias.dtype)) if bias else None,
         ),
-        format=WeightFormat.of_matrix(matrix, problem.threads),
+        format=format,
         is_sizeless=True,
         reads_shapes=True,
     )

@@ -70,6 +70,13 @@ def test_what_no_kernel_speeds_up_stays_with_torch_and_is_no_fallback(module):
     assert_as_eager(optimised.state_dict(), module.state_dict())
 
 
+def test_an_output_size_may_be_an_array():
+    module, input = nn.AdaptiveAvgPool2d(torch.tensor([2, 3]).numpy()), large(2)
+    expected = module(input)
+    with on_default_kernels(1):
+        assert_as_eager(primcache.optimize(module)(input), expected)
+
+
 def test_gradients_and_onednns_route_are_left_to_torch():
     module, input = primcache.optimize(nn.ConvTranspose1d(8, 8, 2)), large(1)
     with on_default_kernels(0):

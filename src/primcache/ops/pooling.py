@@ -173,6 +173,8 @@ def window_of(kernel_size: Sizes, stride: Sizes | None, padding: Sizes) -> tuple
 
 def sizes_of(rank: int, input: Any, output_size: Any) -> Dims:
     """None stands for the input's own size."""
+    if rank > 1 and getattr(output_size, "ndim", 0) == 1:  # torch then goes through any array
+        output_size = [*output_size]
     if not isinstance(output_size, (tuple, list)):
         return (integer("output_size", output_size),) * rank
     if rank > 1 and any(size is None for size in output_size):

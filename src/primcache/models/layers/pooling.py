@@ -65,8 +65,8 @@ def _pool(
     def forward(module: Any, input: Tensor) -> Tensor | None:
         given = [getattr(module, name, None) for name in names]
         # torch's loops over adjacent channels are as fast as ours, and so is its mean.
-        is_as_fast = not input.is_contiguous() or (len(given) == 1 and given[0] in (1, (1,) * rank))
-        if is_as_fast or getattr(module, "return_indices", False):
+        is_mean = len(given) == 1 and pooling.sizes_of(rank, input, given[0]) == (1,) * rank
+        if is_mean or not input.is_contiguous() or getattr(module, "return_indices", False):
             return None
         return function(input, *given)
 

@@ -98,23 +98,24 @@ def test_without_either_cache_nothing_is_held():
 
 
 @pytest.mark.heavy
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's /proc")
 def test_resident_memory_is_level_over_shapes_that_never_repeat(route):
-    # The first 9,000 fill every bounded table. A leaked plan would weigh several kilobytes.
-    count = 100_000 if LONG else 6_000
+    # The table of signatures fills and is emptied every 8,192 shapes, and memory rises and falls
+    # with it. So this compares the peaks of whole rounds. A leaked plan would weigh some kilobytes.
+    count = 100_000 if LONG else 8_200
     finished = run_python(
         f"""
-        import itertools, resource, torch, primcache
+        import itertools, re, torch, primcache
         primcache.configure(route={route!r}, onednn_capacity={None if LONG else 16})
         torch.set_num_threads(1)
         zeros = torch.zeros(200_000)
         shapes = itertools.product(range(1, 400), range(2, 400))
-        for count in (9_000, {count}):
+        for count in (8_200, {count}):
             for rows, length in itertools.islice(shapes, count):
                 primcache.softmax(zeros[: rows * length].view(rows, length))
-            print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+            print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
         assert primcache.stats().bypasses["dynamic"] > {count}
         """
     )
     before, after = map(int, finished.stdout.split())
-    assert after - before < (16 if LONG else 4) * 2**20
+    assert after - before < (16 if LONG else 4) * 2**10

@@ -18,7 +18,8 @@ typedef struct {
 } pc_copy;
 pc_status pc_add_copy(pc_plan *plan, const pc_copy *step);
 
-/* Puts the call's operands side by side along a dimension. */
+/* Puts the call's operands side by side along a dimension. One that already lies in its place is
+ * not copied. */
 typedef struct {
     int32_t dim;
     int32_t itemsize;

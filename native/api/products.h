@@ -51,8 +51,9 @@ typedef struct {
 pc_status pc_add_product(pc_plan *plan, const pc_product *step);
 
 /* A convolution as a product whose inputs go by the window's taps, and then by the channels of a
- * group. Its operands have any strides. The result is dense, with its channels first or last, and
- * its sizes imply the padding after the input. */
+ * group. Its operands have any strides. The result is dense with its channels first, or is a range
+ * of the channels of a dense one that has them last. Its sizes imply the padding after the input.
+ */
 typedef struct {
     pc_product product;
     int32_t rank; /* 1 to 3. The arrays have depth, height and width, whatever the rank */

@@ -10,11 +10,14 @@ typedef enum {
     PC_ADAPTIVE_AVERAGE,
     PC_NEAREST,
     PC_NEAREST_EXACT,
-    PC_LINEAR
+    PC_LINEAR,
+    PC_REFLECT, /* these two only add a border, of `padding` before the source */
+    PC_REPLICATE
 } pc_sampling;
 
-/* Pooling or interpolation, in float32 and by torch's rules for which positions make up each one of
- * the result. The source may have any strides, and the result has its channels first or last. */
+/* Pooling, interpolation or padding, in float32 and by torch's rules for which positions make up
+ * each one of the result. The source may have any strides, and the result has its channels first or
+ * last. */
 typedef struct {
     pc_sampling sampling;
     pc_dtype dtype;

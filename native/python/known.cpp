@@ -45,15 +45,11 @@ Key with_sizes(Key key, const Nest &nest) {
 // `shapes` has the operands' and the new result's.
 void measure(Known &known, Shape *shapes, const Shape &destination) {
     Known::Loops &loops = *known.loops;
-    const auto nest = [&] {
-        return loops.reads_shapes ? nest_with_shapes(shapes)
-                                  : nest_of(shapes, loops.order, loops.axis);
-    };
-    loops.to_new_result = nest();
+    loops.to_new_result = loops.nest(shapes);
     known.identity.key = with_sizes(loops.steps_key, loops.to_new_result);
     if (!known.fits_destination) return;
     shapes[PC_RESULT] = destination;
-    loops.to_destination = nest();
+    loops.to_destination = loops.nest(shapes);
 }
 
 void read_loops(Known &known, PyObject *given) {
@@ -65,6 +61,7 @@ void read_loops(Known &known, PyObject *given) {
     loops.axis = to_integer(attribute(given, "axis"));
     loops.reads_shapes = is_true(attribute(given, "reads_shapes"));
     loops.is_resizable = is_true(attribute(given, "is_resizable"));
+    loops.writes_any_strides = is_true(attribute(given, "writes_any_strides"));
     loops.fixed_dims = to_integer(attribute(given, "fixed_dims"));
     std::copy(order.begin(), order.end(), loops.order);
 

@@ -15,12 +15,16 @@ struct Known {
     struct Loops {
         Key steps_key;
         int rank, axis, order[Nest::most_loops];
-        bool reads_shapes, is_resizable;
+        bool reads_shapes, is_resizable, writes_any_strides;
         int fixed_dims;
         // By slot, the last `fixed_dims` sizes in the call that Python was asked about.
         int64_t fixed[PC_RESULT + 1][Nest::most_loops];
         Nest to_new_result;
         Nest to_destination;
+
+        Nest nest(const Shape *shapes) const {
+            return reads_shapes ? nest_with_shapes(shapes) : nest_of(shapes, order, axis);
+        }
     };
 
     Ref binding;  // null for a resized one, until Python has to be asked about it

@@ -207,6 +207,8 @@ class Run {
                     bind_operand(task, slot, operand, *call.known);
             task.slots[PC_RESULT] = address_of(call.result);
             if (call.known->loops) task.nest = &call.known->loops->to_new_result;
+            if (call.nest) task.nest = call.nest.get();
+            task.chain = call.chain.get();
             task.kept = kept_for(call);
             job.resolve(false, settings_, [&] { return binding_of(at); });
             task.plan = job.plan.get();

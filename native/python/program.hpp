@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/front.hpp"
+#include "runtime/chain.hpp"
 #include "runtime/expressions.hpp"
 #include "runtime/layout.hpp"
 
@@ -10,7 +11,7 @@ namespace primcache {
 using Indices = std::vector<int64_t>;
 
 struct Value {
-    enum Kind { arrangement, reshaping, contiguous, call };
+    enum Kind { arrangement, reshaping, contiguous, call, room };
 
     struct Step {
         Ref record, dtype;
@@ -47,6 +48,8 @@ struct Shaped {
         SharedKnown known;
         Tensor result;
         bool is_by_torch;
+        std::unique_ptr<Nest> nest;   // for a result that lies in a room
+        std::unique_ptr<Chain> chain; // that starts here
     };
 
     std::vector<int64_t> signature;
@@ -55,6 +58,11 @@ struct Shaped {
     std::vector<int64_t> arena_offsets; // by home; -1 outside the arena
     std::vector<Ref> output_forms;
     int64_t arena_bytes = 0;
+
+    void list_operands(const Value &value, Shape *shapes) const {
+        for (const int64_t operand : value.operands)
+            *shapes++ = operand < 0 ? Shape{} : tensors.at(operand).layout.shape();
+    }
 };
 
 struct Program {
@@ -78,6 +86,10 @@ struct Context {
 // Null if the inputs don't suit the program. Runs Python only for a kind of call that is new.
 std::shared_ptr<Shaped> reshape(const Program &program, const std::vector<Input> &inputs,
                                 const Context &context);
+
+// Finds the chains, gives each output a tensor of its own and every other result a place in the
+// arena. False if an output is not all of some step's result.
+bool plan_memory(const Program &program, int threads, Shaped &shaped);
 
 // What Python makes an `Operand` of, for each operand of a call.
 Ref describe_operands(const Shaped &shaped, const Value &value);

@@ -1,6 +1,5 @@
 // Turns a program into layouts, bound calls and offsets, for the sizes of one call.
 #include "python/program.hpp"
-#include "runtime/arena.hpp"
 
 namespace primcache {
 namespace {
@@ -16,7 +15,7 @@ class Reshaping {
         for (const Input &input : inputs_) add_input(input);
         for (const Value &value : program_.values)
             if (!add(value)) return nullptr;
-        return plan_memory() ? shaped_ : nullptr;
+        return plan_memory(program_, context_.threads, *shaped_) ? shaped_ : nullptr;
     }
 
   private:
@@ -41,6 +40,11 @@ class Reshaping {
         wanted.rank = value.sizes.size();
         look_up(value.sizes, wanted.sizes);
         if (value.kind == Value::call) return add_call(value, wanted);
+        if (value.kind == Value::room) {
+            wanted.make_contiguous();
+            tensors_.push_back(new_tensor(value.step, wanted));
+            return true;
+        }
 
         Shaped::Tensor tensor = tensors_.at(value.operands.at(0));
         const Layout &base = tensor.layout;
@@ -79,8 +83,7 @@ class Reshaping {
         for (const int64_t operand : value.operands)
             is_by_torch |= operand >= 0 && tensors_[operand].packed_form && !known->format;
 
-        Shaped::Tensor result{wanted, int64_t(tensors_.size()), step.itemsize, step.dtype, {}, {}};
-        result.layout.offset = 0;
+        Shaped::Tensor result = new_tensor(step, wanted);
         if (is_by_torch) {
             value.kind == Value::call ? result.layout.make_dense(step.order.data())
                                       : result.layout.make_contiguous();
@@ -90,12 +93,36 @@ class Reshaping {
             const Indices strides = to_integers(PyTuple_GetItem(known->result_form, 1));
             std::copy(strides.begin(), strides.end(), result.layout.strides);
         }
-        if (step.destination >= 0) {
-            result = tensors_.at(step.destination);
-            if (is_by_torch || !result.layout.is_contiguous()) return false;
+        Shaped::Call call{&value, std::move(known), std::move(result), is_by_torch, {}, {}};
+        if (step.destination >= 0 && !redirect(call, tensors_.at(step.destination))) return false;
+        tensors_.push_back(call.result);
+        shaped_->calls.push_back(std::move(call));
+        return true;
+    }
+
+    Shaped::Tensor new_tensor(const Value::Step &step, Layout layout) const {
+        layout.offset = 0;
+        return {layout, int64_t(tensors_.size()), step.itemsize, step.dtype, {}, {}};
+    }
+
+    // A call must write to an input that is its destination. It may pass over a room, and is then
+    // copied there by the concatenation.
+    bool redirect(Shaped::Call &call, const Shaped::Tensor &destination) const {
+        const Layout &layout = destination.layout, &own = call.result.layout;
+        const Known::Loops *const loops = call.known->loops.get();
+        if (!std::equal(own.sizes, own.sizes + own.rank, layout.sizes, layout.sizes + layout.rank))
+            return false;
+        if (destination.home < program_.input_count) {
+            if (call.is_by_torch || !layout.is_contiguous()) return false;
+        } else if (!call.is_by_torch &&
+                   !std::equal(own.strides, own.strides + own.rank, layout.strides)) {
+            if (!loops || !loops->writes_any_strides) return true;
+            Shape shapes[PC_RESULT + 1];
+            shaped_->list_operands(*call.value, shapes);
+            shapes[PC_RESULT] = layout.shape();
+            call.nest = std::make_unique<Nest>(loops->nest(shapes));
         }
-        shaped_->calls.push_back({&value, std::move(known), result, is_by_torch});
-        tensors_.push_back(std::move(result));
+        call.result = destination;
         return true;
     }
 
@@ -106,10 +133,7 @@ class Reshaping {
 
     SharedKnown find(const Value &value, const Layout &result) const {
         Shape shapes[PC_RESULT + 1];
-        for (size_t slot = 0; slot < value.operands.size(); ++slot)
-            if (const int64_t operand = value.operands[slot]; operand >= 0)
-                shapes[slot] = tensors_.at(operand).layout.shape();
-
+        shaped_->list_operands(value, shapes);
         const Words pattern = spell(value, shapes, result, true);
         if (const SharedKnown alike = front.patterns.find(pattern))
             if (SharedKnown known = alike->resized(shapes, result.sizes)) return known;
@@ -169,34 +193,6 @@ class Reshaping {
         return Capsule<SharedKnown>::unwrap(invoke(
             front.hooks.learn_step, value.step.record, holes, describe_operands(*shaped_, value),
             from_integer(context_.threads), from_bool(context_.keeps_to_onednn)));
-    }
-
-    // Each output gets a tensor of its own, and every other result a place in the arena.
-    bool plan_memory() {
-        const std::vector<Shaped::Call> &calls = shaped_->calls;
-        constexpr int64_t outside = -1;
-        Indices last_use(tensors_.size(), 0);
-        for (size_t at = 0; at < calls.size(); ++at) {
-            last_use[calls[at].result.home] = at;
-            for (const int64_t operand : calls[at].value->operands)
-                if (operand >= 0 && tensors_[operand].home >= 0)
-                    last_use[tensors_[operand].home] = at;
-        }
-        std::fill_n(last_use.begin(), inputs_.size(), outside);
-        for (const int64_t output : program_.outputs) {
-            const Shaped::Tensor &tensor = tensors_.at(output);
-            if (std::exchange(last_use.at(tensor.home), outside) == outside) return false;
-            shaped_->output_forms.push_back(form_of(tensor));
-        }
-        ArenaPlan arena;
-        shaped_->arena_offsets.assign(tensors_.size(), outside);
-        for (size_t at = 0; at < calls.size(); ++at)
-            if (const Shaped::Tensor &result = calls[at].result; last_use[result.home] != outside)
-                shaped_->arena_offsets[result.home] =
-                    arena.place(std::max<int64_t>(result.layout.elements(), 1) * result.itemsize,
-                                at, last_use[result.home]);
-        shaped_->arena_bytes = arena.bytes();
-        return true;
     }
 
     const Program &program_;

@@ -73,6 +73,12 @@ void copy_tensor(const char *from, const Shape &source, char *to, const int64_t 
     });
 }
 
+bool has_strides(const Shape &shape, const int64_t *strides) {
+    for (int dim = 0; dim < shape.rank; ++dim)
+        if (shape.sizes[dim] != 1 && shape.strides[dim] != strides[dim]) return false;
+    return true;
+}
+
 class Concatenate final : public Step {
   public:
     explicit Concatenate(const pc_concatenate &spec) : spec_(spec) {}
@@ -87,7 +93,9 @@ class Concatenate final : public Step {
         for (int slot = 0; slot < PC_RESULT; ++slot) {
             const Shape part = frame.shape(slot);
             if (!part.is_tensor()) continue;
-            copy_tensor(frame.slots[slot], part, to, strides, spec_.itemsize, frame.threads, team);
+            if (frame.slots[slot] != to || !has_strides(part, strides))
+                copy_tensor(frame.slots[slot], part, to, strides, spec_.itemsize, frame.threads,
+                            team);
             to += part.sizes[spec_.dim] * strides[spec_.dim] * spec_.itemsize;
         }
     }

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <vector>
 
+#include "runtime/chain.hpp"
 #include "runtime/scratch.hpp"
 #include "runtime/special.hpp"
 #include "runtime/step.hpp"
@@ -29,13 +30,11 @@ class Execution {
         frame_.kept = task.kept;
         frame_.threads = plan_->outline.threads;
         frame_.findings = &findings_;
-        for (const auto &step : plan_->steps) {
-            const Needs needs = step->needs(frame_);
-            threads_ = std::max(threads_, needs.threads);
-            workspace_bytes_ = std::max(workspace_bytes_, Scratch::aligned(needs.workspace_bytes));
-        }
+        for (const auto &step : plan_->steps) provide(step->needs(frame_));
+        if (task.chain) provide(task.chain->needs());
     }
 
+    const Frame &frame() const { return frame_; }
     int threads() const { return threads_; }
     bool was_asked_to_repair() const { return findings_.needs_repair; }
 
@@ -85,6 +84,11 @@ class Execution {
     }
 
   private:
+    void provide(const Needs &needs) {
+        threads_ = std::max(threads_, needs.threads);
+        workspace_bytes_ = std::max(workspace_bytes_, Scratch::aligned(needs.workspace_bytes));
+    }
+
     int64_t bytes(int slot) const { return plan_->outline.slot_bytes[slot]; }
 
     bool is_misaligned(int slot) const {
@@ -125,6 +129,14 @@ int64_t run_together(Execution *executions, Task *tasks, int64_t count, char *sc
         const bool keeps_time = is_timed && team.leads();
         int64_t at = 0;
         for (; at < count; ++at) {
+            if (const Chain *chain = tasks[at].chain; chain && at + chain->length() <= count) {
+                Frame frames[Chain::most_calls];
+                for (int64_t link = 0; link < chain->length(); ++link)
+                    frames[link] = executions[at + link].frame();
+                chain->run(frames, scratch, team, is_timed ? tasks + at : nullptr);
+                at += chain->length() - 1;
+                continue;
+            }
             const double start = keeps_time ? seconds_now() : 0;
             executions[at].run_in(team);
             if (keeps_time) tasks[at].seconds += seconds_now() - start;
@@ -171,6 +183,10 @@ double seconds_now() {
 void append(pc_plan *plan, std::unique_ptr<Step> step) {
     plan->is_all_ours &= !step->starts_own_threads();
     plan->steps.push_back(std::move(step));
+}
+
+const Step *only_step(const pc_plan *plan) {
+    return plan->steps.size() == 1 && plan->scans.empty() ? plan->steps[0].get() : nullptr;
 }
 
 pc_isa isa_of(const pc_plan *plan) { return plan->outline.max_isa; }

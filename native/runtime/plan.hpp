@@ -6,13 +6,16 @@
 
 namespace primcache {
 
+class Chain;
+
 struct Task {
     const pc_plan *plan = nullptr;
     char *slots[PC_RESULT + 1] = {}; // the operands, then the result
     float number = 0;
     const Nest *nest = nullptr;
     const Kept *kept = nullptr;
-    double seconds = 0; // a timed run adds to it
+    const Chain *chain = nullptr; // that starts with this task
+    double seconds = 0;           // a timed run adds to it
 };
 
 // Runs tasks in order until one meets special values or fails, and leaves `next` at that one.

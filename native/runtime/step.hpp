@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "runtime/failure.hpp"
 #include "runtime/kept.hpp"
@@ -25,6 +26,10 @@ struct Frame {
     int threads = 1;            // no team is larger
     pc_watch watch = PC_WATCH_NOTHING;
     Findings *findings = nullptr;
+    // In a band of a chain, so many of the lines of padding before the source don't apply.
+    int64_t skipped_lines = 0;
+    // For a product: the unused elements after each row of the source, residual and result.
+    int64_t gaps[PC_RESULT + 1] = {};
 
     char *at(const pc_place &place) const {
         return place.slot == PC_ABSENT ? nullptr : slots[place.slot] + place.offset;
@@ -44,6 +49,15 @@ struct Needs {
     int64_t workspace_bytes = 0;
 };
 
+// What a line of a step's result, which is an index of dimension 2, is computed from.
+struct Reach {
+    unsigned slots; // a bit for each operand that has such lines, or broadcasts along them
+    // Line i reads `span` lines of slot 0 from i * stride - before on, and line i of the others.
+    int64_t stride = 1, before = 0, span = 1;
+    int64_t products = 1; // for each element
+    int rank = 0;         // of a batch, for a step that reads shapes
+};
+
 // Immutable, and safe on any number of threads.
 class Step {
   public:
@@ -51,6 +65,8 @@ class Step {
 
     // oneDNN's kernels do. Such a step runs outside any region, and only it may throw.
     virtual bool starts_own_threads() const { return false; }
+    // For a step that can compute any band of lines alone, and never asks for a repair.
+    virtual std::optional<Reach> reach() const { return std::nullopt; }
     // Reads no pointer of the frame.
     virtual Needs needs(const Frame &frame) const = 0;
     // Each thread of the team calls this.
@@ -58,6 +74,8 @@ class Step {
 };
 
 void append(pc_plan *plan, std::unique_ptr<Step> step);
+// Null unless there is nothing else to the plan.
+const Step *only_step(const pc_plan *plan);
 // The instruction set that a plan's kernels are built for.
 pc_isa isa_of(const pc_plan *plan);
 

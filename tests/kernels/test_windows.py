@@ -27,6 +27,9 @@ KINDS = {
     "small groups": st.tuples(st.integers(2, 9), st.sampled_from([2, 4, 8])).map(
         lambda it: (*it, it[1])
     ),
+    "spread groups": st.tuples(
+        st.integers(2, 9), st.sampled_from([1, 2, 3, 11]), st.integers(1, 7)
+    ),
     "groups": st.tuples(
         st.integers(2, 5), st.sampled_from([1, 3, 16]), st.sampled_from([9, 24, 80])
     ),
@@ -55,6 +58,11 @@ def convolve(input, weight, bias, geometry, residual=None, activation=None, prec
 
 def channels_last(tensor):
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def among_other_channels(tensor):
+    others = torch.full_like(tensor[:, :1], math.nan)
+    return channels_last(torch.cat((others, tensor, others), 1))[:, 1:-1]
 
 
 def in_float64(input, weight, stride, sides, dilation, groups):
@@ -90,7 +98,7 @@ def test_a_convolution_is_within_rounding_of_the_exact_one(kind, data):
         *((torch.float32, "bfloat16"), (torch.bfloat16, None), (torch.float16, None)),
     )
     input = torch.randn(pick(1, 2), groups * channels, *sizes).to(dtype)
-    input = channels_last(input) if pick(True, False) else input
+    input = pick(channels_last, among_other_channels, torch.clone)(input)
     weight = torch.randn(groups * outputs, channels, *window) / math.prod(window)
     weight = nn.Parameter((weight.bfloat16() if precision else weight).to(dtype))
     geometry = stride, Sides(*sides), dilation, groups
@@ -108,6 +116,7 @@ def test_a_convolution_is_within_rounding_of_the_exact_one(kind, data):
         exact, scale = exact + shift, scale + shift.abs()
     residual = torch.randn(exact.shape).to(dtype) if pick(False, True) else None
     if residual is not None:
+        residual = pick(torch.clone, among_other_channels)(residual)
         exact, scale = exact + residual, scale + residual.abs()
     activation = pick(*ACTIVATIONS)
     exact = ACTIVATIONS[activation](exact)
@@ -128,6 +137,8 @@ LAYERS = {
     "depthwise": ((72, 1, 3, 3), 1, 72),
     "strided depthwise": ((72, 1, 5, 5), 2, 72),
     "groups of 4": ((32, 4, 3, 3), 1, 8),
+    "depth multiplier": ((36, 1, 3, 3), 1, 12),
+    "groups of 3": ((21, 3, 3, 3), 2, 7),
     "groups of 24": ((72, 24, 3, 3), 1, 3),
 }
 
@@ -147,7 +158,7 @@ def test_the_bits_depend_on_neither_the_layout_nor_the_threads(name):
         results = []
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            for given_input in (input, channels_last(input)):
+            for given_input in (input, channels_last(input), among_other_channels(input)):
                 results.append(convolve(given_input, *layer, activation="relu6"))
     finally:
         torch.set_num_threads(before)

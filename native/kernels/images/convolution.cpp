@@ -9,6 +9,8 @@ namespace primcache::PC_ISA {
 namespace {
 
 constexpr int source_slot = 0, residual_slot = 3;
+// Fewer channels are read faster from a dense copy.
+constexpr int64_t least_channels_with_gaps = 8;
 
 // An operand, as the caller has it and as the product takes it.
 struct Layouts {
@@ -16,6 +18,12 @@ struct Layouts {
 
     int64_t copy_bytes() const { return given.lies_like(wanted) ? 0 : wanted.bytes(); }
 };
+
+// Channels-last, and as they lie if that will do.
+Images as_rows(const Images &images, pc_dtype dtype) {
+    const bool keeps_gap = images.dtype == dtype && images.channels >= least_channels_with_gaps;
+    return images.channels_last(dtype, keeps_gap ? images.gap() : 0);
+}
 
 // The positions in an image, if it has its channels first and not also last. Otherwise 0.
 int64_t plane_of(const Images &images) {
@@ -36,9 +44,20 @@ class Convolution final : public Step {
         is_pointwise_ = spec.groups == 1 && spec.window[0] * spec.window[1] * spec.window[2] == 1;
     }
 
+    std::optional<Reach> reach() const override {
+        if (spec_.by_winograd) return std::nullopt; // each band would transform the filters again
+        const int dim = 3 - spec_.rank;
+        return Reach{1 << source_slot | 1 << residual_slot,
+                     spec_.strides[dim],
+                     spec_.pad_before[dim],
+                     (spec_.window[dim] - 1) * spec_.dilations[dim] + 1,
+                     spec_.product.matrix.inner,
+                     spec_.rank + 2};
+    }
+
     Needs needs(const Frame &frame) const override {
         const Call call(*this, frame);
-        Needs needs = multiplier_->needs(frame, call.rows());
+        Needs needs = multiplier_->needs(call.with_gaps(frame), call.rows());
         needs.threads = std::max(needs.threads, call.threads_to_copy(frame));
         needs.workspace_bytes += call.copy_bytes();
         return needs;
@@ -47,7 +66,7 @@ class Convolution final : public Step {
     void run(const Frame &frame, Team &team) const override {
         const Call call(*this, frame);
         const int threads = call.threads_to_copy(frame);
-        Frame inner = frame;
+        Frame inner = call.with_gaps(frame);
         const auto bring = [&](int slot, const Layouts &layouts) {
             if (!layouts.copy_bytes()) return;
             inner.slots[slot] = inner.workspace;
@@ -66,18 +85,31 @@ class Convolution final : public Step {
             : result(step.images(frame, PC_RESULT)),
               source{step.images(frame, source_slot), result},
               residual{result.channels_last(step.dtype_), result.channels_last(step.dtype_)},
-              windows{step.spec_, reinterpret_cast<const char *>(step.zeros_.data()), 0, {}, {}},
-              has_windows(!step.is_pointwise_ || !step.sample(source.given, result)) {
-            if (frame.shape(residual_slot).is_tensor())
+              windows{step.spec_, reinterpret_cast<const char *>(step.zeros_.data()), 0, 0, {}, {},
+                      {}} {
+            std::copy_n(step.spec_.pad_before, 3, windows.pad_before);
+            windows.pad_before[3 - step.spec_.rank] -= frame.skipped_lines;
+            has_windows = !step.is_pointwise_ || !step.sample(source.given, result);
+            if (frame.shape(residual_slot).is_tensor()) {
                 residual.given = step.images(frame, residual_slot);
+                residual.wanted = as_rows(residual.given, step.dtype_);
+            }
             const pc_dtype dtype = has_windows ? step.multiplier_->window_dtype() : step.dtype_;
             source_plane = has_windows ? 0 : plane_of(source.given);
-            source.wanted = source_plane ? source.given : source.given.channels_last(dtype);
-            windows.position_bytes = source.given.channels * bytes_of(dtype);
+            source.wanted = source_plane ? source.given : as_rows(source.given, dtype);
+            source_gap = source.wanted.gap();
+            windows.channels_bytes = source.given.channels * bytes_of(dtype);
+            windows.position_bytes = windows.channels_bytes + source_gap * bytes_of(dtype);
             std::copy_n(source.given.sizes, 3, windows.source);
             std::copy_n(result.sizes, 3, windows.result);
         }
 
+        Frame with_gaps(Frame frame) const {
+            frame.gaps[source_slot] = source_gap;
+            frame.gaps[residual_slot] = residual.wanted.gap();
+            frame.gaps[PC_RESULT] = result.gap();
+            return frame;
+        }
         Rows rows() const {
             return {result.count * result.positions(), source.wanted.dtype,
                     has_windows ? &windows : nullptr, source_plane, plane_of(result)};
@@ -91,7 +123,7 @@ class Convolution final : public Step {
         Layouts source, residual;
         Windows windows;
         bool has_windows;
-        int64_t source_plane;
+        int64_t source_plane, source_gap;
     };
 
     Images images(const Frame &frame, int slot) const {
@@ -108,7 +140,7 @@ class Convolution final : public Step {
             if (spec_.pad_before[dim] || sampled.sizes[dim] != result.sizes[dim]) return false;
         }
         if (sampled.positions() < source.positions() &&
-            source.lies_like(source.channels_last(multiplier_->window_dtype())))
+            source.lies_like(as_rows(source, multiplier_->window_dtype())))
             return false;
         source = sampled;
         return true;

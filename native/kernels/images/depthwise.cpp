@@ -1,5 +1,8 @@
 // A piece of work is a band of outputs by a chunk of channels. The input is read in place, through
 // a table of its positions, so a border is computed like the middle.
+//
+// Small groups that have no loop of their own are first spread: each output gets its own copy of
+// each channel that it reads, and those copies count as further taps.
 #include "kernels/images/depthwise.hpp"
 
 #include "kernels/images/depthwise_loops.hpp"
@@ -9,6 +12,8 @@ namespace {
 
 constexpr int64_t most_band_rows = 16 * neighbours, most_chunk = 256;
 constexpr int64_t most_narrow_outputs = 4, least_narrow_channels = 16;
+// With fewer outputs in a group, a product would leave most of each vector unused.
+constexpr int64_t least_group_for_products = 8;
 constexpr int64_t least_for_threads = 1 << 17, pieces_per_thread = 4;
 
 // A loop for lines of so many adjacent taps. With one tap, it serves every window.
@@ -31,18 +36,21 @@ constexpr Loop loops[] = {
 
 class Depthwise final : public Multiplier {
   public:
-    Depthwise(const pc_convolution &spec, Loop loop, int64_t channels)
+    Depthwise(const pc_convolution &spec, Loop loop, int64_t channels,
+              std::vector<int32_t> picks = {})
         : matrix_(spec.product.matrix), finish_(spec.product.finish, matrix_.columns), loop_(loop),
           channels_(channels), is_narrow_(loop.sweep == sweep_one_output),
-          taps_(spec.window[0] * spec.window[1] * spec.window[2]),
-          panel_bytes_(taps_ * loop.members * line_bytes),
+          taps_(spec.window[0] * spec.window[1] * spec.window[2]), picks_(std::move(picks)),
+          zeros_(picks_.size()), copies_(std::max<int64_t>(picks_.size() / channels, 1)),
+          panel_bytes_(taps_ * copies_ * loop.members * line_bytes),
           filter_bytes_(pieces(channels, panel_columns) * panel_bytes_) {}
 
     pc_dtype window_dtype() const override { return PC_FLOAT32; }
 
     Needs needs(const Frame &frame, const Rows &rows) const override {
         const Division division = divide(frame, rows);
-        return {division.threads, arranged_bytes() + division.threads * division.own_bytes()};
+        return {division.threads,
+                arranged_bytes() + spread_bytes(rows) + division.threads * division.own_bytes()};
     }
 
     void run(const Frame &frame, const Rows &rows, Team &team) const override {
@@ -52,10 +60,22 @@ class Depthwise final : public Multiplier {
             team.for_each(arranged_bytes() / panel_bytes_, threads, [&](int64_t panel, int64_t) {
                 arrange(frame.slots[1], panel, frame.workspace + panel * panel_bytes_);
             });
-        char *const own =
-            frame.workspace + arranged_bytes() + team.worker(threads) * division.own_bytes();
+        Frame inner = frame;
+        Windows windows = *rows.windows;
+        if (!picks_.empty()) {
+            inner.slots[0] = frame.workspace + arranged_bytes();
+            team.for_each_range(source_positions(rows), threads, [&](int64_t begin, int64_t end) {
+                for (int64_t at = begin; at < end; ++at)
+                    spread(frame.slots[0] + at * rows.windows->position_bytes,
+                           inner.slots[0] + 4 * at * picks_.size());
+            });
+            windows.zeros = reinterpret_cast<const char *>(zeros_.data());
+            windows.position_bytes = 4 * picks_.size();
+        }
+        char *const own = frame.workspace + arranged_bytes() + spread_bytes(rows) +
+                          team.worker(threads) * division.own_bytes();
         team.for_each(division.bands * division.chunks, threads, [&](int64_t piece, int64_t) {
-            run_piece(frame, rows, division, piece, own);
+            run_piece(inner, rows, windows, division, piece, own);
         });
     }
 
@@ -88,8 +108,23 @@ class Depthwise final : public Multiplier {
         if (it.cuts == 1) it.band_rows = it.band_rows / width * width;
         const int64_t longest = rounded_up(std::min(width, it.band_rows), neighbours);
         it.line_pitch = (longest - 1) * loop_.stride + loop_.taps;
-        it.table_bytes = rounded_up(taps_ / loop_.taps * it.line_pitch * sizeof(char *), 64);
+        it.table_bytes = rounded_up(table_lines() * it.line_pitch * sizeof(char *), 64);
         return it;
+    }
+
+    int64_t table_lines() const { return taps_ / loop_.taps * copies_; }
+
+    static int64_t source_positions(const Rows &rows) {
+        const int64_t *const from = rows.windows->source, *const to = rows.windows->result;
+        return rows.count / (to[0] * to[1] * to[2]) * from[0] * from[1] * from[2];
+    }
+    int64_t spread_bytes(const Rows &rows) const {
+        return rounded_up(4 * source_positions(rows) * picks_.size(), 64);
+    }
+
+    void spread(const char *from, char *to) const {
+        for (const int32_t pick : picks_)
+            std::memcpy(std::exchange(to, to + 4), from + 4 * pick, 4);
     }
 
     // Of the float32 panels that a call makes first, unless the packed ones serve as they are.
@@ -143,13 +178,15 @@ class Depthwise final : public Multiplier {
                 int64_t offset = x * windows.position_bytes + begin * jump;
                 for (int64_t at = begin; at < end; ++at, offset += jump) table[at] = line + offset;
                 std::fill(table + end, table + count, zeros);
+                for (int64_t copy = 1; copy < copies_; ++copy, table += line_pitch)
+                    for (int64_t at = 0; at < count; ++at)
+                        table[line_pitch + at] = table[at] + 4 * channels_;
             }
         });
     }
 
-    void run_piece(const Frame &frame, const Rows &rows, const Division &division, int64_t piece,
-                   char *own) const {
-        const Windows &windows = *rows.windows;
+    void run_piece(const Frame &frame, const Rows &rows, const Windows &windows,
+                   const Division &division, int64_t piece, char *own) const {
         const int64_t band = piece / division.chunks, width = windows.result[2];
         const int64_t line = band / division.cuts, cut = band % division.cuts;
         const bool is_cut = division.cuts > 1;
@@ -165,15 +202,8 @@ class Depthwise final : public Multiplier {
 
         const auto table = reinterpret_cast<const char **>(own);
         const char *const weights = arranged_bytes() ? frame.workspace : frame.slots[1];
-        Sweep sweep = {table,
-                       taps_ / loop_.taps,
-                       division.line_pitch,
-                       0,
-                       column,
-                       extent.columns,
-                       weights,
-                       panel_bytes_,
-                       {}};
+        Sweep sweep = {table,          table_lines(), division.line_pitch, 0, column,
+                       extent.columns, weights,       panel_bytes_,        {}};
         windows.for_each_run(frame.slots[0], begin, end, [&](const Windows::Run &run) {
             list_positions(windows, run, table, division.line_pitch);
             sweep.length = run.length;
@@ -192,11 +222,24 @@ class Depthwise final : public Multiplier {
     Matrix matrix_;
     Finish finish_;
     Loop loop_;
-    int64_t channels_; // of the input
+    int64_t channels_; // that a loop reads of each position
     bool is_narrow_;
     int64_t taps_;
+    std::vector<int32_t> picks_; // the channel behind each element of a spread position
+    std::vector<float> zeros_;   // as many
+    int64_t copies_;
     int64_t panel_bytes_, filter_bytes_; // of float32 weights, as the loops read them
 };
+
+const Loop *loop_for(const pc_convolution &spec, int64_t members, bool may_take_lines) {
+    for (const Loop &loop : loops) {
+        const bool has_its_line =
+            loop.taps == spec.window[2] && loop.stride == spec.strides[2] && spec.dilations[2] == 1;
+        if (loop.members == members && (loop.taps == 1 || (may_take_lines && has_its_line)))
+            return &loop;
+    }
+    return nullptr;
+}
 
 } // namespace
 
@@ -206,14 +249,17 @@ std::unique_ptr<Multiplier> depthwise_multiplier(const pc_convolution &spec) {
     if (spec.groups == 1 && matrix.columns <= most_narrow_outputs &&
         members >= least_narrow_channels)
         return std::make_unique<Depthwise>(spec, Loop{1, 1, 1, sweep_one_output}, members);
-    if (spec.groups == 1 || matrix.columns != spec.groups * members) return nullptr;
-    for (const Loop &loop : loops) {
-        const bool has_its_line =
-            loop.taps == spec.window[2] && loop.stride == spec.strides[2] && spec.dilations[2] == 1;
-        if (loop.members == members && (loop.taps == 1 || has_its_line))
-            return std::make_unique<Depthwise>(spec, loop, matrix.columns);
-    }
-    return nullptr;
+    if (spec.groups == 1) return nullptr;
+    const int64_t outputs = matrix.columns / spec.groups;
+    if (const Loop *loop = loop_for(spec, members, true); loop && outputs == members)
+        return std::make_unique<Depthwise>(spec, *loop, matrix.columns);
+    if (outputs >= least_group_for_products) return nullptr;
+    std::vector<int32_t> picks;
+    for (int64_t member = 0; member < members; ++member)
+        for (int64_t column = 0; column < matrix.columns; ++column)
+            picks.push_back(int32_t(column / outputs * members + member));
+    return std::make_unique<Depthwise>(spec, *loop_for(spec, 1, members == 1), matrix.columns,
+                                       std::move(picks));
 }
 
 } // namespace primcache::PC_ISA

@@ -33,11 +33,11 @@ Images::Images(const Shape &shape, int rank, pc_dtype dtype) : dtype(dtype) {
     std::copy_n(shape.strides + channel_dim + 1, rank, strides + 3 - rank);
 }
 
-Images Images::channels_last(pc_dtype wanted) const {
+Images Images::channels_last(pc_dtype wanted, int64_t gap) const {
     Images dense = *this;
     dense.dtype = wanted;
     dense.channel_stride = 1;
-    dense.image_stride = channels;
+    dense.image_stride = channels + gap;
     for (int dim = 2; dim >= 0; --dim) {
         dense.strides[dim] = dense.image_stride;
         dense.image_stride *= sizes[dim];
@@ -57,6 +57,13 @@ bool Images::lies_like(const Images &other) const {
         if (sizes[dim] != 1 && strides[dim] != other.strides[dim]) return false;
     return dtype == other.dtype && (count == 1 || image_stride == other.image_stride) &&
            (channels == 1 || channel_stride == other.channel_stride);
+}
+
+int64_t Images::gap() const {
+    int64_t pitch = image_stride;
+    for (int dim = 0; dim < 3; ++dim) pitch = sizes[dim] > 1 ? strides[dim] : pitch;
+    const int64_t gap = pitch - channels;
+    return gap > 0 && lies_like(channels_last(dtype, gap)) ? gap : 0;
 }
 
 void copy_images(char *from, const Images &source, char *to, const Images &result, int threads,

@@ -18,10 +18,12 @@ struct Images {
         return rounded_up(count * positions() * channels * bytes_of(dtype), 64);
     }
 
-    // The same sizes, dense and channels-last.
-    Images channels_last(pc_dtype dtype) const;
+    // The same sizes, channels-last, and dense but for `gap` elements after each position.
+    Images channels_last(pc_dtype dtype, int64_t gap = 0) const;
     Images channels_first() const;
     bool lies_like(const Images &other) const;
+    // That of a range of a wider image's channels, where they are last. Otherwise 0.
+    int64_t gap() const;
 
     pc_dtype dtype;
     int64_t count = 1, channels, sizes[3] = {1, 1, 1};

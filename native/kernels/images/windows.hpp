@@ -8,22 +8,24 @@
 
 namespace primcache::PC_ISA {
 
-// Over dense, channels-last images. The arrays have depth, height and width.
+// Over channels-last images. The arrays have depth, height and width.
 //
 // A window is read in place, as a list of segments of adjacent elements: one for each tap, or with
 // few channels one for each line of taps.
 struct Windows {
     const pc_convolution &filter;
-    const char *zeros; // as many as a line of taps covers
-    int64_t position_bytes;
-    int64_t source[3], result[3];
+    const char *zeros;      // as many as a line of taps covers
+    int64_t channels_bytes; // of one position
+    int64_t position_bytes; // from one to the next
+    int64_t source[3], result[3], pad_before[3];
 
     int64_t taps() const { return filter.window[0] * filter.window[1] * filter.window[2]; }
-    int64_t group_bytes() const { return position_bytes / filter.groups; }
+    int64_t group_bytes() const { return channels_bytes / filter.groups; }
 
     // In a segment.
     int64_t joined_taps() const {
-        const bool joins = filter.groups == 1 && filter.dilations[2] == 1 && position_bytes < 128;
+        const bool joins =
+            group_bytes() == position_bytes && filter.dilations[2] == 1 && position_bytes < 128;
         return joins ? filter.window[2] : 1;
     }
     int64_t segment_bytes() const { return joined_taps() * group_bytes(); }
@@ -93,7 +95,7 @@ struct Windows {
             int64_t corner[3], rest = row;
             length = std::min(end - row, result[2] - row % result[2]);
             for (int dim = 2; dim >= 0; rest /= result[dim--])
-                corner[dim] = rest % result[dim] * filter.strides[dim] - filter.pad_before[dim];
+                corner[dim] = rest % result[dim] * filter.strides[dim] - pad_before[dim];
             const char *image = images + rest * source[0] * source[1] * source[2] * position_bytes;
             body(Run{row, length, image, corner[0], corner[1], corner[2]});
         }

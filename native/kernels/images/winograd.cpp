@@ -147,16 +147,17 @@ class Transforms {
 
     void transform_inputs(const Frame &frame, Span chunk, float *to) const {
         const int64_t height = windows_.source[1], width = windows_.source[2];
+        const int64_t pitch = windows_.position_bytes / 4;
         const float *const images = reinterpret_cast<const float *>(frame.slots[0]);
         for (int64_t tile = chunk.begin; tile < chunk.end; ++tile, to += channels_) {
             const auto [image, top, left] = corner(tile);
             const float *patch[planes];
             for (int index = 0; index < planes; ++index) {
-                const int64_t y = top + index / 4 - windows_.filter.pad_before[1];
-                const int64_t x = left + index % 4 - windows_.filter.pad_before[2];
+                const int64_t y = top + index / 4 - windows_.pad_before[1];
+                const int64_t x = left + index % 4 - windows_.pad_before[2];
                 const bool is_inside = y >= 0 && y < height && x >= 0 && x < width;
                 patch[index] =
-                    is_inside ? images + ((image * height + y) * width + x) * channels_ : zeros;
+                    is_inside ? images + ((image * height + y) * width + x) * pitch : zeros;
             }
             transform_input(patch, channels_, to, input_plane_);
         }

@@ -58,18 +58,16 @@ Finish::Finish(const pc_finish &spec, int64_t columns) : spec_(spec), columns_(c
 
 void Finish::prefetch(const Frame &frame, const Patch &patch) const {
     if (patch.plane) return;
-    const int64_t size = bytes_of(spec_.dtype);
+    const int64_t bytes = patch.extent.columns * bytes_of(spec_.dtype);
     for (const pc_place place : {spec_.residual, spec_.result})
-        if (const char *const whole = frame.at(place))
-            for (int64_t row = patch.row; row < patch.row + patch.extent.rows; ++row)
-                for (int64_t at = 0; at < patch.extent.columns * size; at += 64)
-                    __builtin_prefetch(whole + (row * columns_ + patch.column) * size + at);
+        if (const Tile tile = corner(frame, place, patch.row, patch.column); tile.data)
+            for (int64_t row = 0; row < patch.extent.rows; ++row)
+                for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(tile.row(row) + at);
 }
 
 void Finish::operator()(const Frame &frame, const Patch &patch) const {
     const auto tile = [&](pc_place place, int64_t row) {
-        const Tile whole = dense_rows(frame.at(place), spec_.dtype, columns_);
-        return whole.data ? whole.corner(row, patch.column) : whole;
+        return corner(frame, place, row, patch.column);
     };
     const Terms terms{tile(spec_.bias, 0), spec_.has_scale ? tile(spec_.bias, 1) : Tile{},
                       tile(spec_.residual, patch.row), low_, high_};
@@ -87,8 +85,7 @@ void Finish::operator()(const Frame &frame, const Patch &patch) const {
 
 void Finish::after_ending(const Frame &frame, const Patch &patch) const {
     if (!activate_) return;
-    const Tile result =
-        dense_rows(frame.at(spec_.result), PC_FLOAT32, columns_).corner(patch.row, patch.column);
+    const Tile result = corner(frame, spec_.result, patch.row, patch.column);
     activate_(result, result, patch.extent);
 }
 

@@ -25,12 +25,12 @@ struct Patch {
 struct Ending {
     const char *bias, *scale, *residual;
     char *result;
-    int64_t pitch;
+    int64_t residual_pitch, pitch;
     float low, high;
 
     // Stores sums as they are.
     static Ending into(const Tile &to) {
-        return {{}, {}, {}, to.data, to.pitch, -infinity, infinity};
+        return {{}, {}, {}, to.data, 0, to.pitch, -infinity, infinity};
     }
 
     // Ends the first `rows` sums, which are `count` columns of the rows from `first` on.
@@ -39,12 +39,12 @@ struct Ending {
                                       const Vector (&sums)[most_rows]) const {
         const Vector shift = bias ? read_adjacent(bias + 4 * column, count) : splat(-0.f);
         const Vector factor = scale ? read_adjacent(scale + 4 * column, count) : splat(1);
-        int64_t at = first * pitch + 4 * column;
+        int64_t from = first * residual_pitch + 4 * column, at = first * pitch + 4 * column;
 #pragma GCC unroll 8
-        for (int row = 0; row < most_rows; ++row, at += pitch) {
+        for (int row = 0; row < most_rows; ++row, from += residual_pitch, at += pitch) {
             if (row >= rows) break;
             Vector x = fused(sums[row], factor, shift);
-            if (residual) x += read_adjacent(residual + at, count);
+            if (residual) x += read_adjacent(residual + from, count);
             write_adjacent(result + at, clip(x, low, high), count);
         }
     }
@@ -63,15 +63,14 @@ class Finish {
         return spec_.dtype == PC_FLOAT32 && !patch.plane;
     }
     Ending ending(const Frame &frame, int64_t row, int64_t column) const {
-        const auto at = [&](pc_place place, int64_t row) {
-            return place.slot == PC_ABSENT ? nullptr
-                                           : frame.at(place) + 4 * (row * columns_ + column);
-        };
-        return {at(spec_.bias, 0),
-                spec_.has_scale ? at(spec_.bias, 1) : nullptr,
-                at(spec_.residual, row),
-                at(spec_.result, row),
-                4 * columns_,
+        const Tile residual = corner(frame, spec_.residual, row, column);
+        const Tile result = corner(frame, spec_.result, row, column);
+        return {corner(frame, spec_.bias, 0, column).data,
+                spec_.has_scale ? corner(frame, spec_.bias, 1, column).data : nullptr,
+                residual.data,
+                result.data,
+                residual.pitch,
+                result.pitch,
                 low_,
                 high_};
     }
@@ -84,6 +83,13 @@ class Finish {
 
   private:
     using Activation = std::function<void(const Tile &from, const Tile &to, Extent)>;
+
+    // Without data, for an operand that is absent.
+    Tile corner(const Frame &frame, pc_place place, int64_t row, int64_t column) const {
+        if (place.slot == PC_ABSENT) return {};
+        const int64_t gap = place.slot <= PC_RESULT ? frame.gaps[place.slot] : 0;
+        return dense_rows(frame.at(place), spec_.dtype, columns_ + gap).corner(row, column);
+    }
 
     void write_planes(const Frame &frame, const Patch &patch) const;
 

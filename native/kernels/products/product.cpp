@@ -38,6 +38,7 @@ template <typename Math> class Multiplication {
                    const Rows &given)
         : matrix_(matrix), finish_(finish), given_(given), kept_(frame.kept),
           rows_(kept_ ? kept_->rows.size() : given.count),
+          source_pitch_((matrix.inner + frame.gaps[0]) * bytes_of(given.dtype)),
           span_(Math::span(std::max<int64_t>(matrix_.lines(), 1))) {
         const int64_t rows = rows_, inner = matrix_.inner;
         const int64_t work = (rows + cost_of_fetching) * matrix_.columns * inner;
@@ -52,9 +53,9 @@ template <typename Math> class Multiplication {
         segment_lines_ = lists ? windows->segment_bytes() / line_inputs : 0;
         const int64_t prepared = lists ? windows->list_bytes() : filters_ * row_bytes();
         // An odd number of cache lines keeps a strip's rows in different sets of the cache.
-        pitch_ = prepares_ ? (pieces(prepared, 64) | 1) * 64 : row_bytes();
+        pitch_ = prepares_ ? (pieces(prepared, 64) | 1) * 64 : source_pitch_;
 
-        const int64_t read = pitch_ + (lists ? 2 * windows->group_bytes() : 0);
+        const int64_t read = prepared + (lists ? 2 * windows->group_bytes() : 0);
         const int64_t fitting =
             std::clamp(band_bytes / std::max<int64_t>(read, 1), least_band_rows, most_band_rows);
         // A filter's outputs may start and end inside a panel.
@@ -145,7 +146,7 @@ template <typename Math> class Multiplication {
         const int64_t inner = matrix_.inner, index = row - worker.begin;
         char *const to = worker.inputs + index * pitch_;
         const int64_t bytes = inner * bytes_of(given_.dtype);
-        char *const from = frame.slots[0] + place_of(row) * bytes;
+        char *const from = frame.slots[0] + place_of(row) * source_pitch_;
         if constexpr (is_int8) {
             const Scale scale = quantize_row(from, given_.dtype, inner, worker.spare, to);
             std::memcpy(worker.scales + index * sizeof scale, &scale, sizeof scale);
@@ -269,8 +270,7 @@ template <typename Math> class Multiplication {
     const Finish &finish_;
     Rows given_;
     const Kept *kept_;
-    int64_t rows_;
-    int64_t span_;
+    int64_t rows_, source_pitch_, span_;
     int64_t filters_;       // a convolution's groups, each with inputs of its own
     int64_t outputs_;       // of each
     int64_t segment_lines_; // or 0 unless the prepared rows are lists

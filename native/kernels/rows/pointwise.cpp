@@ -44,6 +44,8 @@ class Pointwise : public Step {
   public:
     Pointwise(const pc_pointwise &spec, Bound bound) : spec_(spec), bound_(bound) {}
 
+    std::optional<Reach> reach() const final { return Reach{0b11}; }
+
     Needs needs(const Frame &frame) const final {
         return {frame.nest->elements() < least_for_threads(bound_) ? 1 : frame.threads};
     }

@@ -34,6 +34,8 @@ class Axis {
             return {first, count, 1, float(count)};
         }
         case PC_LINEAR: return blend(at);
+        case PC_REFLECT:
+        case PC_REPLICATE: return {bordering(at - spec_.padding[dim_]), 1, 1, 1};
         default: return {std::min(nearest(at), from_ - 1), 1, 1, 1};
         }
     }
@@ -43,6 +45,7 @@ class Axis {
         if (spec_.sampling == PC_MAXIMUM || spec_.sampling == PC_AVERAGE)
             return std::min(from_, (count - 1) * spec_.strides[dim_] +
                                        (spec_.window[dim_] - 1) * spec_.dilations[dim_] + 1);
+        if (spec_.sampling >= PC_REFLECT) return std::min(from_, count);
         const int64_t rounding = 3 + (from_ >> 19); // a position is a float32
         return int64_t(std::min<double>(from_, double(ratio_) * count + rounding));
     }
@@ -64,6 +67,11 @@ class Axis {
         const int64_t padded = std::min(end, from_ + padding) - start;
         return {std::min(first, from_ - 1), count, gap,
                 float(spec_.counts_padding ? padded : count)};
+    }
+
+    int64_t bordering(int64_t at) const {
+        const int64_t last = from_ - 1, mirrored = last - std::abs(last - std::abs(at));
+        return std::clamp<int64_t>(spec_.sampling == PC_REFLECT ? mirrored : at, 0, last);
     }
 
     float centre(int64_t at) const {

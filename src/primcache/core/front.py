@@ -37,6 +37,7 @@ class _Loops(NamedTuple):
     reads_shapes: bool
     is_resizable: bool
     fixed_dims: int
+    writes_any_strides: bool
 
 
 class _Facts(NamedTuple):
@@ -180,6 +181,7 @@ def know(
             solution.reads_shapes,
             is_resizable,
             solution.fixed_dims,
+            solution.writes_any_strides,
         )
 
     facts = _Facts(

@@ -99,7 +99,10 @@ class Solution(NamedTuple):
     The tensors need not agree in those. The other dimensions broadcast.
     """
     writes_any_strides: bool = False
-    """Whether sizeless steps follow a destination's strides, or only write the result's layout."""
+    """Whether sizeless steps follow the strides of any destination that their operator can get.
+
+    For one without ``out=``, that is a range of the channels of images that have them last.
+    """
 
 
 class Candidate(NamedTuple):

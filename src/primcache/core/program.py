@@ -50,7 +50,10 @@ class Step(NamedTuple):
     is_glue: bool = False
     """Whether the model asked torch for it, so that leaving it to torch is no fallback."""
     destination: int = NOTHING
-    """The input that it writes to, in place of a new result."""
+    """The input, or the part of a room, that it writes to in place of a new result.
+
+    A step that can't write to a room gets a new result after all, which must then be copied there.
+    """
     padded_dim: int = NOTHING
     """The dimension of the result in which it may skip the padded positions."""
 
@@ -63,6 +66,8 @@ class Kind(IntEnum):
     CONTIGUOUS = 2
     """Its step makes a copy only of an operand that is not contiguous."""
     CALL = 3
+    ROOM = 4
+    """Contiguous memory for later steps to write to. Its step only gives the dtype."""
 
 
 class Value(NamedTuple):
@@ -92,4 +97,4 @@ class Program(NamedTuple):
     expressions: Sequence[Expression]
     values: Sequence[Value]
     outputs: Sequence[int]
-    """Each is all of some step's result, and becomes a new tensor."""
+    """Each is all of some step's result or of a room, and becomes a new tensor."""

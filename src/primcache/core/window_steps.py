@@ -17,6 +17,8 @@ class Sampling(IntEnum):
     NEAREST = 3
     NEAREST_EXACT = 4
     LINEAR = 5
+    REFLECT = 6
+    REPLICATE = 7
 
 
 def in_3d(values: Dims, missing: int = 1) -> Dims:

@@ -36,7 +36,7 @@ class IndexCopy(NamedTuple):
 
 def _solve(step: steps.Step, result: Meta) -> Solution:
     require(len(result.shape) <= MOST_LOOPS, "too many dimensions")
-    return Solution(Steps(step), is_sizeless=True, reads_shapes=True)
+    return Solution(Steps(step), is_sizeless=True, reads_shapes=True, writes_any_strides=True)
 
 
 def _concatenate(problem: Concatenation) -> Solution:

@@ -13,8 +13,8 @@ from functools import partial
 from primcache.core import steps
 from primcache.core.collector import Steps
 from primcache.core.formats import WeightFormat
-from primcache.core.layout import Dims
 from primcache.core.operator import Candidate, Solution, stored_dtype
+from primcache.core.window_steps import in_3d
 from primcache.kernels.convolution import Convolution
 
 
@@ -22,9 +22,6 @@ def _solve(problem: Convolution, uses_dot: bool = False, by_winograd: bool = Fal
     filter = problem.filter
     outputs, channels, *window = filter.weight_shape
     matrix = steps.Matrix(stored_dtype(problem), outputs, channels * math.prod(window))
-
-    def in_3d(values: Dims, missing: int = 1) -> Dims:
-        return (missing, missing, *values)[-3:]
 
     finish = problem.epilogue.finish(filter.dtype, problem.activation)
     step = steps.Convolution(
@@ -45,6 +42,7 @@ def _solve(problem: Convolution, uses_dot: bool = False, by_winograd: bool = Fal
         format=WeightFormat.of_matrix(matrix, problem.threads),
         is_sizeless=True,
         reads_shapes=True,
+        writes_any_strides=True,
     )
 
 

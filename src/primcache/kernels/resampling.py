@@ -37,7 +37,9 @@ class Resampling(NamedTuple):
 
 
 def _by_our_kernel(problem: Resampling) -> Solution:
-    return Solution(Steps(problem.step), is_sizeless=True, reads_shapes=True)
+    return Solution(
+        Steps(problem.step), is_sizeless=True, reads_shapes=True, writes_any_strides=True
+    )
 
 
 def _pooling(step: Resample, asked: Primitive, sizes: list[Dims]) -> Primitive:

@@ -84,13 +84,6 @@ def _is_packed(problem: Any) -> bool:
     return isinstance(getattr(problem, "weight", None), Packed)
 
 
-def _fills_vectors(problem: Convolution) -> bool:
-    """Other small groups would leave most of each of our vectors unused."""
-    (outputs, channels, *_), groups = problem.filter.weight_shape, problem.filter.groups
-    each = outputs // groups
-    return groups == 1 or each >= 8 or (each == channels and each in (1, 2, 4))
-
-
 def _suits_winograd(problem: Convolution) -> bool:
     """Past these channel counts, transforming the filters takes the time that it saves."""
     filter = problem.filter
@@ -108,7 +101,6 @@ _INT8 = Condition("an int8 weight", lambda it: stored_dtype(it) == INT8)
 _BFLOAT16 = Condition("all bfloat16", lambda it: it.result.dtype == stored_dtype(it) == BFLOAT16)
 _FLOAT16 = Condition("all float16", lambda it: it.result.dtype == stored_dtype(it) == FLOAT16)
 _16_BITS = Condition("a 16-bit weight", lambda it: stored_dtype(it) in HALVES)
-_FULL = Condition("ungrouped, depthwise or 8 outputs a group up", _fills_vectors)
 _SCALED = Condition("a scale for each output", lambda it: it.has_scale)
 _3X3 = Condition("3x3 at stride 1, with 64 to 256 channels", _suits_winograd)
 _OWN_MOMENTS = Condition("no running statistics", lambda it: isinstance(it, group_norm.GroupNorm))
@@ -141,9 +133,9 @@ TABLE: tuple[Row, ...] = (
     Row("products", _ANY, None, products.ONEDNN),
     #
     Row("convolutions", _BFLOAT16, "AMX", direct.ONEDNN),
-    Row("convolutions", _OF_MODEL & _BFLOAT16 & _FULL, "AVX512-BF16", packed_convolution.BY_DOT),
+    Row("convolutions", _OF_MODEL & _BFLOAT16, "AVX512-BF16", packed_convolution.BY_DOT),
     Row("convolutions", _OF_MODEL & _3X3, "AVX2", packed_convolution.WINOGRAD),
-    Row("convolutions", _OF_MODEL & _FULL, "AVX2", packed_convolution.PRODUCT),
+    Row("convolutions", _OF_MODEL, "AVX2", packed_convolution.PRODUCT),
     Row("convolutions", _OF_MODEL & _SCALED, None, packed_convolution.PRODUCT),
     Row("convolutions", _BFLOAT16, "oneDNN's bfloat16", direct.ONEDNN),
     Row("convolutions", _FLOAT16, "oneDNN's float16", direct.ONEDNN),
@@ -163,6 +155,7 @@ TABLE: tuple[Row, ...] = (
     #
     Row("rotary", _ANY, None, rotary.OURS),
     Row("gate and scale", _ANY, None, pointwise.OURS),
+    Row("pad", _ANY, None, resampling.OURS),
     Row("cat", _ANY, None, copies.CONCATENATE),
     Row("index_copy", _ANY, None, copies.COPY_BY_INDICES),
 )

@@ -73,6 +73,7 @@ def _by_our_kernel(problem: Transposed) -> Solution:
         format=format,
         is_sizeless=True,
         reads_shapes=True,
+        writes_any_strides=True,
     )
 
 

@@ -30,7 +30,8 @@ class Runner:
     """Holds no tensor, and is safe on any number of threads.
 
     A call that the program can't take, such as one under autocast or a profiler, goes through
-    `module`, which has the same nodes. Both ways give the same bits.
+    `module`, which has the same nodes. Both ways give the same bits, except that the sums of an
+    average or a norm follow the layout of images.
     """
 
     def __init__(self, program: Program, inputs: Inputs, module: GraphModule) -> None:

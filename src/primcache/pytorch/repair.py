@@ -37,10 +37,14 @@ _SLICE = 2**18
 
 
 def repair(binding: Binding, operands: Sequence[Any], result: Tensor) -> None:
-    """Corrects a dense `result` in place. Elements that agree with torch keep their bits."""
+    """Corrects `result` in place. Elements that agree with torch keep their bits."""
     plans.count_repair()
     start = time.perf_counter()
-    _correct(binding, operands, result)
+    meta = meta_of(result)
+    dense = result if meta.is_dense_in(meta.order) else result.clone()
+    _correct(binding, operands, dense)
+    if dense is not result:
+        result.copy_(dense)
     if listeners.active:
         extras.leave(binding.describe(), extras.Extra((time.perf_counter() - start) * 1e3))
 

@@ -14,7 +14,7 @@ from primcache.core.dtypes import FLOATS
 from primcache.core.errors import Unsupported
 from primcache.core.front import MOST_LOOPS
 from primcache.models.graph import glue, nodes, views
-from primcache.models.graph.building import Builder
+from primcache.models.graph.building import build
 from primcache.models.graph.nodes import calls, example
 from primcache.models.graph.sizes import Sizes, numbers_in
 from primcache.models.layers import LAYERS
@@ -146,11 +146,8 @@ def _replace(graph: Graph, group: _Group) -> None:
     later = _with_sources(wanted, members - steps)
     in_later, earlier = sorted(later), sorted(members - later, reverse=True)
     outputs = [node for node in group.steps if not (members - later).issuperset(node.users)]
-    builder = Builder(inside, group.known_numbers())
     try:
-        for node in group.steps:
-            builder.add(node)
-        program, inputs = builder.finish(outputs)
+        program, inputs = build(group.steps, inside, outputs, group.known_numbers())
     except Unsupported:
         return
     # Node by node, it also needs the numbers that the program works out for itself.

@@ -17,6 +17,7 @@ from primcache.core.operator import Call
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import calls, example
 from primcache.ops.binary import ADD, MUL
+from primcache.ops.borders import MODES, PAD
 from primcache.ops.decoder import CAT, INDEX_COPY, SCALE
 
 
@@ -26,6 +27,8 @@ def call_of(node: Node) -> Callable[..., Call] | None:
         return None
     if calls(node, "cat"):
         return _cat if _joins_tensors(node) else None
+    if calls(node, "pad"):
+        return _pad if _adds_a_border(node) else None
     if node.kwargs or not node.args or not _is_plain(node.args[0], node):
         return None
     if calls(node, "index_copy_"):
@@ -43,6 +46,14 @@ def writes(node: Node) -> bool:
     return calls(node, "index_copy_")
 
 
+def channels_joined_by(node: Node) -> list[Node]:
+    """The parts of a ``cat`` along the channels of images. Empty for any other step."""
+    bound = calls(node, "cat") and nodes.bind(node, "tensors", dim=0)
+    if not bound or example(node).dim() < 3 or bound["dim"] % example(node).dim() != 1:
+        return []
+    return [part for part in bound["tensors"] if not _is_void(example(part))]
+
+
 def _is_plain(value: Any, result: Node) -> bool:
     form = nodes.form(value)
     if form is None or form.dtype not in FLOATS or example(value).dtype != example(result).dtype:
@@ -57,6 +68,15 @@ def _joins_tensors(node: Node) -> bool:
     parts = bound["tensors"]
     have_dtype = all(example(part).dtype == example(node).dtype for part in parts)
     return have_dtype and all(_is_void(example(it)) or _is_plain(it, node) for it in parts)
+
+
+def _adds_a_border(node: Node) -> bool:
+    bound = nodes.bind(node, "input", "pad", mode="constant", value=None)
+    if not (bound and bound["mode"] in MODES and _is_plain(bound["input"], node)):
+        return False
+    amounts = bound["pad"]
+    is_listed = isinstance(amounts, list | tuple) and not any(map(nodes.is_tensor, amounts))
+    return is_listed and len(amounts) == 2 * (example(node).dim() - 2)
 
 
 def _is_void(tensor: Any) -> bool:
@@ -95,6 +115,10 @@ def _scale(input: Any, factor: float) -> Call:
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Call:
     """It may have more parts than one step takes."""
     return CAT, [part for part in tensors if not _is_void(part)], (dim,)
+
+
+def _pad(input: Any, pad: Sequence[Any], mode: str, value: object = None) -> Call:
+    return PAD, (input,), (pad, mode)
 
 
 def _index_copy(cache: Any, dim: int, index: Any, source: Any) -> Call:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -137,15 +138,22 @@ def _lower_mean(node: Node) -> None:
         return
     if sorted(dim % 4 for dim in dims) != [2, 3] or not result.is_contiguous():
         return
+
+    def insert(value: Tensor, function: Callable[..., Tensor], *arguments: Any) -> Node:
+        with node.graph.inserting_before(node):
+            new = node.graph.call_function(function, arguments)
+        new.meta = {**node.meta, "example_value": value, "is_primcache": True}
+        return new
+
+    flat = result.flatten(1)
+    pooled = insert(flat[..., None, None], pooling.adaptive_avg_pool2d, bound["input"], 1)
     if bound["keepdim"]:
-        # Strides of sizes of 1 decide later layouts, and only then are they sure to be the same.
-        if source.is_dense_in(range(4)):
-            nodes.replace(node, pooling.adaptive_avg_pool2d, bound["input"], 1)
-        return
-    with node.graph.inserting_before(node):
-        pooled = node.graph.call_function(pooling.adaptive_avg_pool2d, (bound["input"], 1))
-    pooled.meta = {**node.meta, "example_value": result[..., None, None], "is_primcache": True}
-    nodes.replace(node, torch.flatten, pooled, 1)
+        # Strides of sizes of 1 decide later layouts, and a pool's may not be those of a mean.
+        nodes.replace(
+            node, operator.getitem, insert(flat, torch.flatten, pooled, 1), (..., None, None)
+        )
+    else:
+        nodes.replace(node, torch.flatten, pooled, 1)
 
 
 _KINDS: Sequence[Any] = (

@@ -146,6 +146,32 @@ def test_a_compiled_network_is_one_program(make, rank, calls, compile_model, cro
         assert len(crossings) == 1
 
 
+class Smoothing(nn.Module):
+    """A vocoder's upsampling by one fixed filter for all channels."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv1d(3, 20, 3), nn.Conv1d(20, 4, 3)
+        self.register_buffer("filter", torch.randn(1, 1, 12))
+
+    def forward(self, x):
+        x = self.first(x)
+        filters = self.filter.expand(x.shape[1], -1, -1)
+        return self.last(F.conv_transpose1d(x, filters, stride=2, groups=x.shape[1]))
+
+
+def test_a_depthwise_transposed_convolution_is_part_of_a_program(compile_model, crossings):
+    model = Smoothing()
+    compiled = compile_model(model)
+    for length in 11, 30:
+        input = torch.randn(2, 3, length)
+        model.filter.normal_()
+        with on_default_kernels() as recording:
+            assert_as_eager(compiled(input), model(input))
+        assert recording.events[1].impl == "primcache:transposed"
+    assert crossings == [3, 3]
+
+
 def test_a_nearest_position_that_depends_on_the_layout_is_left_to_torch(compile_model):
     model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.Upsample(scale_factor=2.004))
     input = torch.randn(1, 3, 5, 90)

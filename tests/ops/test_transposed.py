@@ -16,12 +16,14 @@ from primcache.pytorch.tensors import meta_of
 
 
 @st.composite
-def calls(draw, groups=(1,), for_onednn=False):
+def calls(draw, groups=(1,), for_onednn=False, is_depthwise=False):
     rank, count = draw(RANKS), draw(st.sampled_from(groups))
-    channels = st.sampled_from([1, 3, 8, 17]).map(lambda each: each * count)
+    channels = st.sampled_from([1] if is_depthwise else [1, 3, 8, 17]).map(
+        lambda each: each * count
+    )
     input = draw(images(rank, channels=channels, may_lack_batch=True, special=False))
     window, stride, dilation = (draw(each(rank, 1, most)) for most in (4, 3, 2))
-    outputs = draw(st.sampled_from([1, 5, 16, 70] if rank < 3 else [1, 5]))
+    outputs = 1 if is_depthwise else draw(st.sampled_from([1, 5, 16, 70] if rank < 3 else [1, 5]))
     weight = torch.randn(input.shape[-rank - 1], outputs, *window).to(input.dtype)
     if draw(st.booleans()):
         weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -74,6 +76,17 @@ def test_any_of_a_model(isa, call):
     with on_route(isa), with_features("AVX2"), in_our_kernel("transposed"), poisoned_results():
         actual = as_a_models(*call)
     assert_right(actual, *call)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@given(calls(groups=(2, 3, 17, 70), is_depthwise=True), st.booleans())
+def test_any_depthwise(isa, call, is_one_filter):
+    input, weight, bias, options = call
+    weight = weight[:1].expand_as(weight) if is_one_filter else weight
+    function = getattr(primcache, f"conv_transpose{weight.dim() - 2}d")
+    with on_route(isa), in_our_kernel("transposed"), poisoned_results():
+        actual = function(input, weight, bias, **options)
+    assert_right(actual, input, weight, bias, options)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,7 @@ _FLOAT16 = Condition("all float16", lambda it: it.result.dtype == stored_dtype(i
 _16_BITS = Condition("a 16-bit weight", lambda it: stored_dtype(it) in HALVES)
 _SCALED = Condition("a scale for each output", lambda it: it.has_scale)
 _3X3 = Condition("3x3 at stride 1, with 64 to 256 channels", _suits_winograd)
+_DEPTHWISE = Condition("depthwise", lambda it: it.is_depthwise)
 _OWN_MOMENTS = Condition("no running statistics", lambda it: isinstance(it, group_norm.GroupNorm))
 _BY_CHANNEL = Condition("any other", lambda it: isinstance(it, per_channel.PerChannel))
 
@@ -144,6 +145,7 @@ TABLE: tuple[Row, ...] = (
     #
     Row("recurrence", _ANY, None, recurrent.OURS),
     Row("transposed convolutions", _OF_MODEL, "AVX2", transposed.OURS),
+    Row("transposed convolutions", _DEPTHWISE, None, transposed.OURS),
     Row("transposed convolutions", _ANY, None, transposed.ONEDNN),
     Row("pooling and interpolate", _ANY, None, resampling.OURS),
     Row("pooling and interpolate", _ANY, None, resampling.ONEDNN),

@@ -1,13 +1,15 @@
-"""Ungrouped transposed convolutions. Their weights keep their dtype at every precision."""
+"""Ungrouped and depthwise transposed convolutions, whose weights take up no precision."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
+from primcache.core import settings
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Call
 from primcache.models.graph import nodes
@@ -24,6 +26,8 @@ from primcache.pytorch.tensors import meta_of
 _GEOMETRY = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 _LEAST_MULTIPLICATIONS = 2**23
 """With fewer, working out a new shape takes a module longer than the kernel saves."""
+_UNASKED = tuple(replace(op, gradient=None) for op in OF_WEIGHTS)
+"""As steps that torch computes, with no fallback, if oneDNN's route has no kernel for them."""
 _PLAIN = Derivation(transposed.as_matrix)
 _NORMED = Derivation(lambda *parts: transposed.as_matrix(normed(*parts)))
 
@@ -62,6 +66,23 @@ def _call(
     return OF_MATRICES[len(packed.values.shape) - 3], (input, packed, bias), attributes
 
 
+def depthwise(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Sequence[Any]
+) -> Tensor:
+    """Nothing is packed, so the weight may be any tensor, such as a filter that was expanded.
+
+    Only programs take it: at a size that repeats, torch is as fast as ours with its two copies.
+    """
+    op, attributes = OF_WEIGHTS[weight.dim() - 3], attributes_of(*geometry)
+    if settings.current().keeps_to_onednn:
+        return op.reference(input, weight, bias, *attributes)
+    return transposed.call_cast(op, (input, weight, bias), attributes)
+
+
+def _call_depthwise(_: None, input: Any, weight: Any, bias: Any, geometry: Any) -> Call:
+    return _UNASKED[weight.dim() - 3], (input, weight, bias), attributes_of(*geometry)
+
+
 def _forward(module: Any, input: Tensor) -> Tensor | None:
     if module.groups != 1 or module.padding_mode != "zeros" or not is_torchs_own(module):
         return None
@@ -76,21 +97,28 @@ def _lower(node: Node) -> None:
     if not (nodes.calls(node, *(op.name for op in OF_WEIGHTS)) and nodes.is_inferred(node)):
         return
     bound = nodes.bind(node, "input", "weight", bias=None, **_GEOMETRY)
-    if (
-        bound
-        and bound["groups"] == 1
-        and shows_its_layout(bound["input"], nodes.example(bound["weight"]).dim() - 2)
-    ):
-        weight, _, folds = folding.unspelled(node, bound["weight"], None)
+    if not bound:
+        return
+    input, given, bias = bound["input"], bound["weight"], bound["bias"]
+    shape, geometry = nodes.example(given).shape, tuple(bound[name] for name in _GEOMETRY)
+    if not shows_its_layout(input, len(shape) - 2):
+        return
+    if bound["groups"] == 1:
+        weight, _, folds = folding.unspelled(node, given, None)
         if "rows" not in folds and folding.are_foldable(weight):
-            geometry = tuple(bound[name] for name in _GEOMETRY)
-            nodes.replace(
-                node, conv_transpose, bound["input"], weight, bound["bias"], geometry, **folds
-            )
-            nodes.erase_unused(bound["weight"])
+            nodes.replace(node, conv_transpose, input, weight, bias, geometry, **folds)
+            nodes.erase_unused(given)
+    elif nodes.rank(input) == len(shape):
+        # Any sizes would get the right answer, so those of the trace will do.
+        groups = nodes.hint(nodes.example(bound["groups"]))
+        if [*map(nodes.hint, shape[:2])] == [groups, 1]:
+            nodes.replace(node, depthwise, input, given, bias, geometry)
 
 
 _MODULES = {
     f"torch.nn.modules.conv.ConvTranspose{rank}d": where_faster(_forward, 1) for rank in (1, 2, 3)
 }
-LAYERS = (Layer(conv_transpose, _MODULES, _lower, _call, _source),)
+LAYERS = (
+    Layer(conv_transpose, _MODULES, _lower, _call, _source),
+    Layer(depthwise, call=_call_depthwise),
+)

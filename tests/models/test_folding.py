@@ -176,3 +176,18 @@ def test_padding(compile_model, pad, own, is_folded):
         assert_same(actual, expected)
         assert actual.stride() == expected.stride()
     assert ("with torch: nothing" in primcache.explain(model)) == is_folded
+
+
+@pytest.mark.parametrize(
+    ("dtype", "variance", "eps"), [(torch.float32, 0, 0), (torch.float16, 1e-4, 1e-5)]
+)
+def test_a_norm_that_would_make_a_weight_infinite_is_not_folded(
+    compile_model, dtype, variance, eps
+):
+    model = nn.Sequential(nn.Conv1d(2, 1, 1, bias=False), nn.BatchNorm1d(1, eps)).eval().to(dtype)
+    model[0].weight.copy_(torch.tensor([[2048], [-1024]]))
+    model[1].running_mean.fill_(-1)
+    model[1].running_var.fill_(variance)
+    input = torch.full((2, 2, 3), 2**-10, dtype=dtype)
+    with on_default_kernels(1):
+        torch.testing.assert_close(compile_model(model)(input), model(input), equal_nan=True)

@@ -185,6 +185,14 @@ def _scaling(weight: Any, bias: Tensor | None, folds: Folds) -> Tensor:
         return torch.stack((torch.zeros_like(factor) if shift is None else shift, factor))
 
 
+def _stays_finite(transposed: bool, weight: Tensor, bias: Tensor | None, folds: Folds) -> bool:
+    """Infinite weights of both signs would sum to NaN, where eager scales a finite sum."""
+    if not _factor(folds).to(weight.dtype).isfinite().all():
+        return False
+    is_narrow = weight.dtype == torch.float16 and folds.norm is not None
+    return not (is_narrow and _folded_weight(transposed, weight, bias, folds).isinf().any())
+
+
 @cache
 def _derivation(transposed: bool, dim: Any, rows: Any, factor: float | None) -> Derivation:
     """One for each set of constants, so that a weight can be packed for several at once."""
@@ -199,4 +207,5 @@ def _derivation(transposed: bool, dim: Any, rows: Any, factor: float | None) -> 
         lambda *members: _folded_weight(transposed, *regrouped(*members)),
         lambda *members: _folded_bias(*regrouped(*members)),
         lambda *members: _scaling(*regrouped(*members)),
+        lambda *members: _stays_finite(transposed, *regrouped(*members)),
     )

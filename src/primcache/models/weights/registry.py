@@ -35,6 +35,8 @@ class Derivation(NamedTuple):
     bias: Callable[..., Tensor | None] | None = None
     scaling: Callable[..., Tensor] | None = None
     """For a frozen weight, which it gets packed: a bias that also scales each output."""
+    is_sound: Callable[..., bool] | None = None
+    """Whether it holds for these values. Otherwise they are read afresh."""
 
 
 AS_STORED = Derivation(lambda weight: weight)
@@ -144,7 +146,7 @@ def _derive(
     parameters: Sequence[Tensor | None],
     statistics: Sequence[Tensor],
     settings: tuple[Hashable, ...],
-) -> Entry:
+) -> Entry | None:
     _, derivation, precision, partners = key
     _entries.pop(key, None)
     if contents := contents_of(parameters[0]):
@@ -158,6 +160,8 @@ def _derive(
     def read_weight() -> Tensor:
         return derivation.weight(*sources())
 
+    if derivation.is_sound and not derivation.is_sound(*sources()):
+        return None
     if contents and derivation.scaling:
         weight = contents.packed
         bias: Tensor | None = derivation.scaling(weight, *sources()[1:])

@@ -133,6 +133,27 @@ def test_an_encoder_skips_padding_as_eager_does():
     assert recording.events[0].operands.startswith("input:float32:1x7x8")
 
 
+class Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = encoder()
+
+    def forward(self, input):
+        return self.encoder(input, src_key_padding_mask=PADDING)
+
+
+def test_so_does_one_inside_a_block():
+    accelerate = functools.partial(primcache.optimize, compile=True)
+    operators_of(accelerate, nn.Sequential(Stage(), Stage()), torch.randn(3, 5, 8))
+
+
+def test_a_compiled_layer_has_eagers_dtype_under_autocast():
+    layer, input = primcache.optimize(encoder().layers[0], compile=True), torch.randn(3, 5, 8)
+    with torch.autocast("cpu"), primcache.record() as recording:
+        assert layer(input).dtype == encoder().layers[0](input).dtype
+    assert sum(event.op == "linear" for event in recording.events) == 4
+
+
 def test_a_decoder_layer(accelerate):
     layer, inputs = (
         nn.TransformerDecoderLayer(8, 2, 12),

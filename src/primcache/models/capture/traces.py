@@ -18,6 +18,7 @@ from primcache.models import backend
 from primcache.models.capture import caches
 from primcache.models.explaining.ledger import now
 from primcache.models.frozen import FrozenWeight
+from primcache.models.layers import transformer
 from primcache.observe.calls import is_library
 from primcache.pytorch import compat
 
@@ -196,6 +197,10 @@ def _obstacle(module: nn.Module, arguments: Sequence[Any]) -> _Obstacle | None:
     for name, inner in module.named_modules():
         if name and compat.has_forward_hooks(inner) and not compat.has_only_weight_norm(inner):
             return _Obstacle(f"its {name} has a hook", spares_parts=True)
+        if transformer.skips_padding(inner):
+            return _Obstacle(f"its {name} skips padding only in eager", spares_parts=True)
+        if transformer.is_recast(inner):
+            return _Obstacle("a trace doesn't follow autocast into torch's attention")
     return None
 
 

@@ -132,6 +132,16 @@ def _traced(module: Any, *positional: Any, **named: Any) -> Any:
         return forward(module, *positional, **named)
 
 
+def skips_padding(module: nn.Module) -> bool:
+    """Whether eager may give zeros for padded positions, which a trace would compute."""
+    return isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False)
+
+
+def is_recast(module: nn.Module) -> bool:
+    """Whether autocast now acts inside one of the three functions, where a trace doesn't see it."""
+    return isinstance(module, nn.MultiheadAttention) and torch.is_autocast_enabled("cpu")
+
+
 def _traced_linear(
     precision: Any, input: Tensor, weight: Tensor, bias: Any, rows: Any = None, **epilogue: Any
 ) -> Tensor:

@@ -99,6 +99,23 @@ def test_a_transposed_weight_is_packed_once_and_again_when_it_changes():
     assert [event.pack_reason for event in recording.events] == ["first", "", "changed"]
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("norm", [weight_norm, nn.utils.weight_norm])
+def test_a_transposed_module_is_taken_with_its_weight_norm(norm):
+    module, eager = (norm(nn.ConvTranspose2d(64, 64, 4, 2)) for _ in range(2))
+    eager.load_state_dict(module.state_dict())
+    for each in (primcache.optimize(module, freeze=True), eager):
+        each.to(memory_format=torch.channels_last)
+    with on_default_kernels(3) as recording:
+        for size, factor in (12, None), (2, None), (12, 2):
+            input = torch.randn(1, 64, size, size)
+            for parameter in (*module.parameters(), *eager.parameters()) if factor else ():
+                parameter.mul_(factor)
+            assert_as_eager(module(input), eager(input))
+    assert [bool(event.pack_reason) for event in recording.events] == [True, False, True]
+    assert_as_eager(primcache.restore(module)(input), eager(input))
+
+
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()

@@ -28,6 +28,7 @@ from primcache.models.layers import (
 )
 from primcache.models.recognition import (
     ATTENTION,
+    folds_weight_norm,
     has_known_forward,
     is_known,
     known_base,
@@ -147,7 +148,7 @@ def _change_class(module: nn.Module, cls: Any) -> None:
         # That has a class on top, which copies share, and goes back to the one below when removed.
         cls = type(type(module).__name__, (cls,), dict(vars(type(module))))
     module.__class__ = cls
-    weight_norm.adapt_hook(module, bool(issubclass(cls, Optimized) and storage_of(module)))
+    weight_norm.adapt_hook(module, issubclass(cls, Optimized) and folds_weight_norm(module))
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from primcache.models.layers import (
     FORWARDS,
     RECOGNISERS,
     STORAGES,
+    transposed,
     weight_norm,
 )
 from primcache.models.layers.layer import defined_as
@@ -74,6 +75,11 @@ def storage_of(module: nn.Module) -> Derivation | None:
     return STORAGES.get(known_base(type(module)) or "")
 
 
+def folds_weight_norm(module: nn.Module) -> bool:
+    """Whether a module's weight is packed from the parts of a weight norm, if it has one."""
+    return bool(storage_of(module)) or known_base(type(module)) in transposed.MODULES
+
+
 def is_known(module: nn.Module) -> bool:
     return known_base(type(module)) is not None
 
@@ -105,7 +111,7 @@ def obstacle(module: nn.Module, parent: nn.Module | None) -> str | None:
     if isinstance(module, LazyModuleMixin):
         return "it is lazy and has not run yet"
     if parametrize.is_parametrized(module) and not (
-        storage_of(module) and weight_norm.parts_of(module)
+        folds_weight_norm(module) and weight_norm.parts_of(module)
     ):
         return "its weight is computed by a parametrization"
     if isinstance(parent, nn.MultiheadAttention) and obstacle(parent, None):

@@ -87,7 +87,8 @@ def _forward(module: Any, input: Tensor) -> Tensor | None:
     if module.groups != 1 or module.padding_mode != "zeros" or not is_torchs_own(module):
         return None
     weight, folds = folding.stored_weight(module)
-    if input.numel() * weight.numel() < _LEAST_MULTIPLICATIONS * module.in_channels:
+    is_small = input.numel() * weight.numel() < _LEAST_MULTIPLICATIONS * module.in_channels
+    if is_small and not folds:  # torch's weight norm would pass for a write, and cost a packing
         return None
     geometry = [getattr(module, name) for name in _GEOMETRY]
     return conv_transpose(input, weight, module.bias, geometry, **folds)
@@ -115,10 +116,10 @@ def _lower(node: Node) -> None:
             nodes.replace(node, depthwise, input, given, bias, geometry)
 
 
-_MODULES = {
+MODULES = {
     f"torch.nn.modules.conv.ConvTranspose{rank}d": where_faster(_forward, 1) for rank in (1, 2, 3)
 }
 LAYERS = (
-    Layer(conv_transpose, _MODULES, _lower, _call, _source),
+    Layer(conv_transpose, MODULES, _lower, _call, _source),
     Layer(depthwise, call=_call_depthwise),
 )

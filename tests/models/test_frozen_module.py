@@ -298,6 +298,20 @@ def test_a_layer_that_is_parametrized_after_freezing_is_saved():
     assert_same_state(stored, plain.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+@pytest.mark.parametrize("make", [lambda: nn.Linear(8, 8), lambda: nn.Conv1d(8, 32, 3)])
+def test_weight_norm_after_freezing_has_its_gain(make, norm):
+    plain, input = randomised(make()), torch.randn(2, 8, 8)
+    model = frozen(copy.deepcopy(plain))
+    for each in (model, plain):
+        for name, gain in norm(each).named_parameters():
+            if name.endswith(("_g", "original0")):
+                gain.mul_(2)
+    assert_same(model(input), plain(input))
+    assert_same(frozen(model)(input), plain(input))
+
+
 def test_a_parameter_keeps_its_identity_hooks_and_attributes():
     model, seen = twins()[1], []
     weight, optimizer = model[1].weight, torch.optim.SGD(model.parameters(), lr=1)

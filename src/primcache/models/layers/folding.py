@@ -203,9 +203,11 @@ def _derivation(transposed: bool, dim: Any, rows: Any, factor: float | None) -> 
         gained = None if gain is None else (gain, dim)
         return weight, bias, Folds(gained, rows, norm, factor if scale is None else scale)
 
+    # A frozen weight is used as it was packed: whole, and without a gain.
+    is_only_scaled = dim is None and rows is None
     return Derivation(
         lambda *members: _folded_weight(transposed, *regrouped(*members)),
         lambda *members: _folded_bias(*regrouped(*members)),
-        lambda *members: _scaling(*regrouped(*members)),
+        (lambda *members: _scaling(*regrouped(*members))) if is_only_scaled else None,
         lambda *members: _stays_finite(transposed, *regrouped(*members)),
     )

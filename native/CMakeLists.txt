@@ -52,7 +52,8 @@ add_compile_options(
   "-ffile-prefix-map=${CMAKE_CURRENT_BINARY_DIR}=build")
 if(PRIMCACHE_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  # Instrumenting every inlined copy of a kernel's loops takes eight times as long to compile.
+  add_compile_options(${sanitizers} -O1 -fno-inline -g1 -fno-omit-frame-pointer)
   add_link_options(${sanitizers})
 endif()
 

@@ -58,7 +58,7 @@ def fresh_state():
     import primcache
 
     threads = torch.get_num_threads()
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed formats a traceback for each device
     primcache.clear()
     yield
     torch.set_num_threads(threads)

@@ -1,10 +1,12 @@
 """The rules that hold the package's parts apart."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +24,15 @@ def test_imports_point_one_way():
         [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=False
     )
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "2 kept, 0 broken" in finished.stdout
+    assert "3 kept, 0 broken" in finished.stdout
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for type checkers and inside functions count too."""
+    imports = grimp.build_graph("primcache", cache_dir=None)
+    sources = {name: imports.find_modules_directly_imported_by(name) for name in imports.modules}
+    sources["primcache.core.native"].remove("primcache")  # stands for the extension
+    assert len([*graphlib.TopologicalSorter(sources).static_order()]) > 100
 
 
 def is_private(name):

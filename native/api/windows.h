@@ -51,7 +51,8 @@ typedef struct {
 pc_status pc_add_per_channel(pc_plan *plan, const pc_per_channel *step);
 
 /* An ungrouped transposed convolution. Slot 1 has the packed matrix, whose columns go by the
- * window's taps and then by output channel. Layouts are as for pc_resample. */
+ * window's taps and then by output channel. A matrix without columns makes it depthwise: slot 1 is
+ * then torch's weight, at any strides, and gives the window. Layouts are as for pc_resample. */
 typedef struct {
     pc_matrix matrix;
     pc_dtype dtype;

@@ -5,8 +5,7 @@ import importlib as _importlib
 import lazy_loader
 
 from primcache import _stored, _transformers
-
-__version__ = "0.1.0"
+from primcache._version import __version__ as __version__
 
 _stored.register_once_torch_is_imported()
 _transformers.register_once_transformers_is_imported()

@@ -11,8 +11,8 @@ from .models.explaining.explanation import explain as explain
 from .models.optimization import optimize as optimize
 from .models.optimization import refresh as refresh
 from .models.optimization import restore as restore
-from .models.weights.storing import load_model as load_model
-from .models.weights.storing import save_model as save_model
+from .models.storing.model import load_model as load_model
+from .models.storing.model import save_model as save_model
 from .observe.counters import Stats as Stats
 from .observe.events import Event as Event
 from .observe.listeners import Recording as Recording

@@ -17,7 +17,7 @@ from torch import nn
 
 import primcache
 from primcache.core import cache, native, settings
-from primcache.models.runner import Runner
+from primcache.models.programs.runner import Runner
 from primcache.observe import listeners
 
 CAPACITY = 2

@@ -10,8 +10,9 @@ from support import architectures
 from support.architectures import batch_for
 
 import primcache
-from primcache.models import modules, padding
+from primcache.models import modules
 from primcache.models.capture import traces
+from primcache.models.padding import skipping
 
 pytestmark = pytest.mark.heavy
 
@@ -121,7 +122,7 @@ def test_all_options_combine(crossings, compile_model, monkeypatch, kind, head, 
     options = {"precision": "int8", "freeze": True}
     unskipped = primcache.optimize(copy.deepcopy(plain), compile=True, **options)
     model = primcache.optimize(plain, compile=way == "compile", skip_padding=True, **options)
-    monkeypatch.setattr(padding, "_call", padding._Call())  # as on a new thread
+    monkeypatch.setattr(skipping, "_call", skipping._Call())  # as on a new thread
     model = compile_model(model) if way == "backend" else model
     for lengths, side in ((9, 4, 7), "right"), ((30, 3, 21, 12), "left"):
         batch = batch_for(plain, lengths, side)

@@ -11,7 +11,7 @@ from support.stored import TOKENS, Mixed, frozen, joined, split
 from torch import nn
 
 import primcache
-from primcache.models.weights import stored_file
+from primcache.models.storing import stored_file
 
 VALUES = st.sampled_from(
     [None, True, -1, 0, 1, 2**31, 2**63, 2**70, 0.5, "", "\x1b", "I32", "BF16", "bfloat16", "int64"]

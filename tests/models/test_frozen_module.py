@@ -312,6 +312,14 @@ def test_weight_norm_after_freezing_has_its_gain(make, norm):
     assert_same(frozen(model)(input), plain(input))
 
 
+def test_to_empty_thaws_whatever_the_new_memory_happens_to_hold():
+    layer = nn.Linear(8, 8, bias=False)
+    layer.weight.fill_(1)
+    frozen(layer)
+    assert torch.empty_like(layer.weight).isnan().all()
+    assert not is_frozen(layer.to_empty(device="cpu"))
+
+
 def test_a_parameter_keeps_its_identity_hooks_and_attributes():
     model, seen = twins()[1], []
     weight, optimizer = model[1].weight, torch.optim.SGD(model.parameters(), lr=1)

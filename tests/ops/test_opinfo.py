@@ -146,9 +146,9 @@ def test_a_dtype_that_torch_refuses_is_refused(info):
 
 def _refused_samples(info, dtype):
     if name_of(info) not in _ON_IMAGES:
-        return info.sample_inputs("cpu", dtype)
+        return opinfo.samples_of(info, "sample_inputs", dtype)
     # These have very many, and torch can't make all of them in such a dtype.
-    first = itertools.islice(info.sample_inputs("cpu", torch.float32), 8)
+    first = itertools.islice(info.sample_inputs_func(info, "cpu", torch.float32, False), 8)
     return [mapped(sample, lambda tensor: tensor.to(dtype)) for sample in first]
 
 

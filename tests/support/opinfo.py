@@ -45,7 +45,9 @@ def dtypes_of(info):
 
 def samples_of(info, kind, dtype):
     """Max pooling has thousands, of which only the long profile takes all."""
-    samples = getattr(info, kind)("cpu", dtype)
+    # An OpInfo's methods search the stack for a test, and seed every device for each sample.
+    make = getattr(info, f"{kind}_func") or info.sample_inputs_func
+    samples = make(info, "cpu", dtype, False)
     if not name_of(info).startswith("max_pool"):
         return list(samples)
     chosen = list(itertools.islice(samples, 0, None, 1 if _IS_LONG else 29))

@@ -10,10 +10,12 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from primcache.models import patterns
-from primcache.models.explaining.ledger import Ledger
-from primcache.models.explaining.origins import mark_sites
-from primcache.models.graph import borders, exclusion, fuse, gather, nodes, padded_rows, simplify
+from primcache.models.graph import nodes
+from primcache.models.graph.origins import mark_sites
 from primcache.models.layers import LAYERS, transformer
+from primcache.models.passes import borders, exclusion, fuse, simplify
+from primcache.models.passes.ledger import Ledger
+from primcache.models.programs import gather, padded_rows
 from primcache.pytorch.compat import is_erased, lift_limit_on_graphs
 from primcache.pytorch.packing import Precision, check_precision
 

@@ -14,8 +14,8 @@ from primcache.core.dtypes import FLOATS
 from primcache.core.front import front
 from primcache.models import modules, recognition
 from primcache.models.frozen import Contents, FrozenWeight, contents_of, first_format
+from primcache.models.read_only import StateValue, refuse
 from primcache.models.weights import registry
-from primcache.models.weights.read_only import StateValue, refuse
 from primcache.pytorch import compat
 from primcache.pytorch.tensors import dtype_of, meta_of
 

@@ -13,7 +13,7 @@ from primcache.core.binding import Binding, Signature
 from primcache.core.dtypes import FLOAT32, FLOATS
 from primcache.core.formats import WeightFormat
 from primcache.core.layout import Meta
-from primcache.models.weights.read_only import ReadOnly, StateValue, refuse
+from primcache.models.read_only import ReadOnly, StateValue, refuse
 from primcache.ops.products import LINEAR
 from primcache.pytorch import compat, huge_pages
 from primcache.pytorch.packing import PackedWeight, Precision, unpack_rows
@@ -206,7 +206,11 @@ class FrozenWeight(ReadOnly):
     ) -> Any:
         if function is torch.ops.aten.embedding.default and getattr(args[0], "is_handle", False):
             return torch.ops.primcache.rows(args[0].held, args[1])
-        return super().__torch_dispatch__(function, types, args, kwargs)
+        result = super().__torch_dispatch__(function, types, args, kwargs)
+        if function is torch.ops.aten.empty_like.default and result.is_floating_point():
+            # Reused memory may hold its values, and `convert` would take ``to_empty`` for a cast.
+            result.fill_(torch.nan)
+        return result
 
     def view_of(self, function: object, args: Any, kwargs: Any) -> Any:
         if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):

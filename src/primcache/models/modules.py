@@ -16,7 +16,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.utils import parametrize
 
-from primcache.models import hugging_face, padding
+from primcache.models import hugging_face
 from primcache.models.capture import blocks, traces
 from primcache.models.frozen import FrozenWeight, contents_of, refuse_gradient
 from primcache.models.layers import (
@@ -26,6 +26,8 @@ from primcache.models.layers import (
     TRACED,
     weight_norm,
 )
+from primcache.models.padding import skipping
+from primcache.models.read_only import StateValue
 from primcache.models.recognition import (
     ATTENTION,
     folds_weight_norm,
@@ -35,7 +37,6 @@ from primcache.models.recognition import (
     original_of,
     storage_of,
 )
-from primcache.models.weights.read_only import StateValue
 from primcache.pytorch.compat import (
     count_dispatch_modes,
     hiding_parameters,
@@ -174,7 +175,7 @@ def _optimized_class(original: Any, options: _Options) -> Any:
     if options.is_block:
         wrap("forward", functools.partial(traces.capturing, divide=_divide))
     if options.role:
-        wrap(padding.METHODS[options.role], functools.partial(padding.skipping, options.role))
+        wrap(skipping.METHODS[options.role], functools.partial(skipping.in_role, options.role))
     return type(original.__name__, (Optimized, original), members)
 
 

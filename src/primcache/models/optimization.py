@@ -9,11 +9,12 @@ from typing import NoReturn, TypedDict, TypeVar
 
 from torch import nn
 
-from primcache.models import freezing, modules, padding_survey, recognition
+from primcache.models import freezing, modules, recognition
 from primcache.models.capture.blocks import blocks_of
 from primcache.models.explaining.explanation import warn_if_nothing_is_taken
 from primcache.models.frozen import contents_of
 from primcache.models.modules import Optimized
+from primcache.models.padding import survey
 from primcache.models.recognition import walk
 from primcache.models.weights import registry
 from primcache.observe.text import printable
@@ -91,7 +92,7 @@ def optimize(
     for module, (name, contents) in frozen.items():
         if module in changed and contents.is_rounded:
             _refuse_to_unround(name, contents.packed.precision, precision, module in left)
-    roles = padding_survey.roles_in(model, left) if skip_padding else {}
+    roles = survey.roles_in(model, left) if skip_padding else {}
     untaken = {module for _, module, _ in found if recognition.is_known(module)} - taken
     blocks = blocks_of(model, left) - untaken if compile else set()
     freezing.thaw(changed if freeze else frozen)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch._dynamo import config, convert_frame, eval_frame, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
@@ -80,6 +81,7 @@ def trace(
         _shapes_config.patch(use_duck_shape=False),
         _patched_for_this_thread(torch.random, "set_rng_state", _keep_random_state),
         _patched_for_this_thread(_C, "_select_conv_backend", _select_convolution),
+        _patched_for_this_thread(utils, "run_node", _run_on_examples),
     ):
         with torch_function_mode_stack_state_mgr:
             closure: Any = ()
@@ -128,6 +130,37 @@ def _select_convolution(usual: Any, input: Any, weight: Any, **options: Any) -> 
     if input.device.type == "cpu" and input.is_contiguous() and weight.is_contiguous():
         return _C._ConvBackend.Mkldnn
     return usual(input, weight, **options)
+
+
+def _run_on_examples(
+    usual: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any
+) -> Any:
+    """Taking these apart on symbolic sizes would be a third of a convolutional network's trace.
+
+    Both give a contiguous tensor for a contiguous one.
+    """
+    is_plain = not (kwargs or torch.is_grad_enabled()) and (
+        (node.target is F.hardtanh and _only_clamps(*args))
+        or (node.target is F.batch_norm and _only_scales(*args))
+    )
+    if is_plain and args[0].dtype == torch.float32 and args[0].is_contiguous():
+        return args[0].new_empty(args[0].shape)
+    return usual(tracer, node, args, kwargs, module)
+
+
+def _only_clamps(_: Any, low: Any = -1, high: Any = 1, inplace: Any = False) -> bool:
+    return inplace is False and type(low) is type(high) is float and low <= high
+
+
+def _only_scales(input: Any, mean: Any, variance: Any, *rest: Any) -> bool:
+    if len(rest) != 5 or input.dim() < 3:
+        return False
+    weight, bias, is_training, _, eps = rest
+    fit = (
+        each is not None and (each.dtype, *each.shape) == (input.dtype, input.shape[1])
+        for each in (mean, variance, weight, bias)
+    )
+    return is_training is False and type(eps) is float and eps > 0 and all(fit)
 
 
 def _needed(opaque: type, guards: Sequence[Any]) -> list[bool]:

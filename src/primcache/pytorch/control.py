@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import primcache
+from primcache._version import __version__
 from primcache.core import library, native, settings
 from primcache.core.cache import plans
 from primcache.core.front import front
@@ -90,7 +90,7 @@ def _new_log(config: settings.Settings) -> VerboseLog | None:
         return None
     onednn = library.loaded()
     facts = (
-        f"primcache v{primcache.__version__}",
+        f"primcache v{__version__}",
         f"oneDNN v{onednn.version}" if onednn else "oneDNN none",
         f"torch v{torch.__version__}",
         f"isa:{onednn.isa if onednn else 'unknown'}",

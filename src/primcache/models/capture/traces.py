@@ -16,9 +16,9 @@ from torch.compiler import is_dynamo_compiling
 
 from primcache.models import backend
 from primcache.models.capture import caches
-from primcache.models.explaining.ledger import now
 from primcache.models.frozen import FrozenWeight
 from primcache.models.layers import transformer
+from primcache.models.passes.ledger import now
 from primcache.observe.calls import is_library
 from primcache.pytorch import compat
 

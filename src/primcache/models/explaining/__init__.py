@@ -1,1 +1,1 @@
-"""The parts of `explain`, and what the compile backend notes down for it."""
+"""The parts of `explain`."""

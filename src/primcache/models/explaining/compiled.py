@@ -11,9 +11,9 @@ from torch import nn
 
 from primcache.core import settings
 from primcache.models.capture import traces
-from primcache.models.explaining import ledger as graphs
-from primcache.models.explaining.ledger import Fate, Ledger, Use
 from primcache.models.layers import LAYERS
+from primcache.models.passes import ledger as graphs
+from primcache.models.passes.ledger import Fate, Ledger, Use
 from primcache.observe.calls import is_library
 from primcache.pytorch import compat
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from primcache.core.dtypes import FLOATS
 from primcache.models import hugging_face, modules, recognition
 from primcache.models.explaining import text
 from primcache.models.explaining.compiled import Compilation
+from primcache.models.explaining.text import LayerReport
 from primcache.models.frozen import contents_of
 from primcache.models.layers.folding import stored_weight
 from primcache.models.layers.opaque import autocast_dtype
@@ -34,19 +34,6 @@ _REMEDIES = {
     _NOT_OPTIMISED: "Check exclude=.",
     _FAST_PATH: "Call torch.backends.mha.set_fastpath_enabled(False).",
 }
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    name: str
-    kind: str
-    taken: bool
-    reason: str
-    """Why it was left, or what there is to know about a layer that was taken."""
-    precision: str | None
-    """Of its products, be it asked for or autocast's; None for its weight's own dtype."""
-    nbytes: int
-    """Of its weight in kernels' formats, so far."""
 
 
 class Explanation(str):

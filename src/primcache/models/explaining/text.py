@@ -4,16 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
+from primcache.models.explaining.compiled import Compilation
 from primcache.observe.text import printable
-
-if TYPE_CHECKING:
-    from primcache.models.explaining.compiled import Compilation
-    from primcache.models.explaining.explanation import LayerReport
 
 _MOST_ROWS, _MOST_BREAKS, _MOST_OPERATORS = 15, 4, 8
 _NAMES_WIDTH = 40
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    kind: str
+    taken: bool
+    reason: str
+    """Why it was left, or what there is to know about a layer that was taken."""
+    precision: str | None
+    """Of its products, be it asked for or autocast's; None for its weight's own dtype."""
+    nbytes: int
+    """Of its weight in kernels' formats, so far."""
 
 
 def table(layers: Iterable[tuple[LayerReport, str]]) -> list[str]:
@@ -63,7 +73,10 @@ def graphs(compilation: Compilation) -> list[str]:
     if not compilation.graphs:
         if compilation.has_blocks and not compilation.uncaptured:
             return ["compiles at its first call"]
-        advice = 'compiled, but no graph has run: call it first, with backend="primcache"'
+        advice = (
+            'compiled, but no graph has run: call it first, with backend="primcache". '
+            "Dynamo skips a model with an LSTM or a GRU, which optimize takes"
+        )
         return [advice] if compilation.wrapped else []
     ours, torchs = compilation.operators()
     count, breaks = len(set(compilation.graphs)), list(compilation.breaks().items())

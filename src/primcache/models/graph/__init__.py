@@ -1,1 +1,1 @@
-"""Rewrites of the graph that Dynamo hands to the backend. None of them adds a guard on a size."""
+"""Reading and changing the nodes of the graph that Dynamo hands to the backend."""

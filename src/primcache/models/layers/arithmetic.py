@@ -62,7 +62,7 @@ def _follows_a_layer(node: Node) -> bool:
 
 
 def _lower_arithmetic(node: Node) -> None:
-    """What ``graph/glue.py`` leaves: it has the sums and products of two tensors."""
+    """What ``programs/glue.py`` leaves: it has the sums and products of two tensors."""
     if not calls(node, "add", "sub", "mul", "div", "truediv") or len(node.args) != 2 or node.kwargs:
         return
     tensors = [*filter(nodes.is_tensor, node.args)]

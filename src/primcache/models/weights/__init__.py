@@ -1,4 +1,1 @@
-"""Packing a model's weights, watching them, and storing them.
-
-`frozen` and `freezing` belong here too, but stored pickles name them where they are.
-"""
+"""Packing a model's weights, and watching them for writes."""

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from primcache.core.front import front
-from primcache.models.weights.read_only import StateValue
+from primcache.models.read_only import StateValue
 from primcache.pytorch import compat, storages
 
 _NOT_PLAIN = "its weight is no plain parameter"

@@ -168,7 +168,7 @@ def _is_watched(module: nn.Module) -> bool:
     return any(compat.has_forward_hooks(it) or it.training for it in inner)
 
 
-def skipping(role: str, usual: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
+def in_role(role: str, usual: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
     """The method for a role. It calls `usual`, and has the signature of `like`."""
 
     names = parameters_of(like)

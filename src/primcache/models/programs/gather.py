@@ -13,12 +13,13 @@ from torch.fx import Graph, GraphModule, Node
 from primcache.core.dtypes import FLOATS
 from primcache.core.errors import Unsupported
 from primcache.core.front import MOST_LOOPS
-from primcache.models.graph import glue, nodes, views
-from primcache.models.graph.building import build
+from primcache.models.graph import nodes, views
 from primcache.models.graph.nodes import calls, example
 from primcache.models.graph.sizes import Sizes, numbers_in
 from primcache.models.layers import LAYERS
-from primcache.models.runner import Runner
+from primcache.models.programs import glue
+from primcache.models.programs.building import build
+from primcache.models.programs.runner import Runner
 
 _RESHAPING_IN_PLACE = (
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),

@@ -24,7 +24,8 @@ from primcache.models import modules, recognition
 from primcache.models.frozen import Contents, FrozenWeight, contents_of
 from primcache.models.layers import weight_norm
 from primcache.models.optimization import Model, optimize, options_of
-from primcache.models.weights import architecture, registry, stored_file
+from primcache.models.storing import stored_file
+from primcache.models.weights import architecture, registry
 from primcache.observe.text import printable
 from primcache.pytorch import compat
 from primcache.pytorch.packing import check_precision

@@ -18,13 +18,14 @@ from primcache.core.errors import Unsupported, require
 from primcache.core.layout import Dims, Meta, channels_last_order
 from primcache.core.operator import Call, Operator
 from primcache.core.program import NOTHING, Kind, Program, Value
-from primcache.models.graph import glue, nodes, views
-from primcache.models.graph.joining import Joins
+from primcache.models.graph import nodes, views
 from primcache.models.graph.nodes import example
 from primcache.models.graph.sizes import SYMBOLIC, Sizes
-from primcache.models.graph.values import PARTS, Bias, Constant, Values, order_of, traced
 from primcache.models.layers import LAYERS
-from primcache.models.runner import Inputs
+from primcache.models.programs import glue
+from primcache.models.programs.joining import Joins
+from primcache.models.programs.runner import Inputs
+from primcache.models.programs.values import PARTS, Bias, Constant, Values, order_of, traced
 from primcache.models.weights.registry import Source
 from primcache.ops.decoder import CAT
 

@@ -13,12 +13,12 @@ from primcache.core.front import MOST_LOOPS
 from primcache.core.layout import Dims, Meta
 from primcache.core.operator import Operator
 from primcache.core.program import NOTHING, Hole, Kind, Program, Step, Value
-from primcache.models.explaining.origins import origin_of
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import example
-from primcache.models.graph.padded_rows import PaddedRows
+from primcache.models.graph.origins import origin_of
 from primcache.models.graph.sizes import SYMBOLIC, Sizes
-from primcache.models.runner import Inputs
+from primcache.models.programs.padded_rows import PaddedRows
+from primcache.models.programs.runner import Inputs
 from primcache.models.weights.registry import Source
 from primcache.ops.decoder import CAT
 from primcache.pytorch.tensors import dtype_of

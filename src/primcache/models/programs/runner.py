@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from primcache.core.front import front
 from primcache.core.program import Program
-from primcache.models.explaining.origins import mark_sites
+from primcache.models.graph.origins import mark_sites
 from primcache.models.weights import registry
 from primcache.pytorch import compat
 from primcache.pytorch.fallback import needs_gradient

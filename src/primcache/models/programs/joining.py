@@ -13,9 +13,9 @@ from torch.fx import Node
 
 from primcache.core.layout import Dims, channels_last_order
 from primcache.core.program import NOTHING, Kind, Value
-from primcache.models.graph import glue
 from primcache.models.graph.nodes import example
-from primcache.models.graph.values import Values, inverse, order_of
+from primcache.models.programs import glue
+from primcache.models.programs.values import Values, inverse, order_of
 from primcache.ops.decoder import CAT
 
 

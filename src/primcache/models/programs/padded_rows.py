@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from torch.fx import Graph
 
 from primcache.core.program import NOTHING, Kind, Value
-from primcache.models import padding
+from primcache.models.padding import skipping
 
 _ROW_BY_ROW = "linear", "layer_norm", "rms_norm"
 
 
 def take_marks(graph: Graph) -> None:
     """Notes in each marked node's ``meta`` which node has its flags."""
-    for mark in graph.find_nodes(op="call_function", target=padding.MARK_ROWS):
+    for mark in graph.find_nodes(op="call_function", target=skipping.MARK_ROWS):
         rows, kept = mark.args
         rows.meta["kept"] = kept
         graph.erase_node(mark)

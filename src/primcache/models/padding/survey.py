@@ -14,8 +14,17 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from primcache.models import padding, recognition
-from primcache.models.padding import ENCODER, FEED_FORWARD, HEAD, METHODS, ROWS, STACK, Positions
+from primcache.models import recognition
+from primcache.models.padding import skipping
+from primcache.models.padding.skipping import (
+    ENCODER,
+    FEED_FORWARD,
+    HEAD,
+    METHODS,
+    ROWS,
+    STACK,
+    Positions,
+)
 
 _MASK = "11111111111", "11111000000", "00011101111"
 """No padding, padding on the right, and padding on the left with a hole."""
@@ -49,7 +58,7 @@ def roles_in(model: nn.Module, left: Collection[nn.Module]) -> dict[nn.Module, s
             ):
                 undo.callback(_put_back, table, dict(table))
             module.training = False
-        undo.enter_context(padding.suspended())
+        undo.enter_context(skipping.suspended())
         before = list(model.modules())
         roles = _Trial(model, stacks).roles(left)
         # BigBird does so for a short text: the trial then says nothing about long ones.
@@ -194,9 +203,9 @@ class _Trial:
 
         @wraps(forward)
         def observed(*positional: Any, **named: Any) -> Any:
-            names = padding.parameters_of(type(stack).forward)
-            arguments = padding.named_arguments(names, positional, named)
-            self.positions = padding.positions_of(stack, self.stacks[stack], arguments)
+            names = skipping.parameters_of(type(stack).forward)
+            arguments = skipping.named_arguments(names, positional, named)
+            self.positions = skipping.positions_of(stack, self.stacks[stack], arguments)
             result = forward(*positional, **named)
             if self.positions:
                 self.states[stack] = [each.clone() for each in _tensors(result)][:1]

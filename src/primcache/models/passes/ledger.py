@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from primcache.core.dtypes import FLOATS
-from primcache.models.explaining.origins import Origin, note_origins, origin_of
 from primcache.models.frozen import FrozenWeight
 from primcache.models.graph import nodes
+from primcache.models.graph.origins import Origin, note_origins, origin_of
 from primcache.models.layers import LAYERS
 from primcache.observe import setbacks
 from primcache.pytorch import compat

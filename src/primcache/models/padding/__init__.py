@@ -1,0 +1,1 @@
+"""Skipping the positions that an attention mask leaves out."""

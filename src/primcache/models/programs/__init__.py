@@ -1,0 +1,1 @@
+"""Writing programs for a graph's nodes, and running them."""

@@ -1,0 +1,1 @@
+"""`save_model` and `load_model`."""

@@ -126,7 +126,7 @@ UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 
 
 test-sanitizers: $(SANITIZED)/.installed $(DEV)
 	$(UNDER_SANITIZERS) $(WORKERS) $(FORM) tests/robustness/test_sanitizers.py \
-		tests/models/test_programs.py tests/core/test_front.py
+		tests/models/test_programs.py tests/models/test_image_programs.py tests/core/test_front.py
 	$(UNDER_SANITIZERS) $(WIDE)
 
 $(ONE_FILE): test-%: $(DEV)

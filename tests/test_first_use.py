@@ -110,7 +110,7 @@ def test_importing_after_torch_loads_nothing_and_only_waits_for_transformers():
         assert (sys.meta_path[1:], forks) == (finders, [])
         assert type(sys.meta_path[0]).__module__ == "wrapt.importer"
         loaded = [name for name in sys.modules if "primcache." in name]
-        assert loaded == ["primcache._stored", "primcache._transformers"]
+        assert loaded == ["primcache._stored", "primcache._transformers", "primcache._version"]
         """,
         PRIMCACHE_CAPACITY="not read yet",
     )

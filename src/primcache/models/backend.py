@@ -13,7 +13,7 @@ from primcache.models import patterns
 from primcache.models.graph import nodes
 from primcache.models.graph.origins import mark_sites
 from primcache.models.layers import LAYERS, transformer
-from primcache.models.passes import borders, exclusion, fuse, simplify
+from primcache.models.passes import borders, exclusion, fuse, simplify, synonyms
 from primcache.models.passes.ledger import Ledger
 from primcache.models.programs import gather, padded_rows
 from primcache.pytorch.compat import is_erased, lift_limit_on_graphs
@@ -39,6 +39,7 @@ _PASSES = (
     exclusion.mark_excluded,
     simplify.announce_dual_levels,
     transformer.spell_out,
+    synonyms.spell_plainly,
     simplify.drop_idle_dropout,
     simplify.drop_idle_casts,
     padded_rows.take_marks,

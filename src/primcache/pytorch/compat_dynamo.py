@@ -18,6 +18,7 @@ from torch._dynamo.hooks import Hooks
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, CompileId, compile_context
 from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 _C: Any = torch._C
 _compiler_config: Any = torch.compiler.config
@@ -137,14 +138,17 @@ def _run_on_examples(
 ) -> Any:
     """Taking these apart on symbolic sizes would be a third of a convolutional network's trace.
 
-    Both give a contiguous tensor for a contiguous one.
+    Both give a contiguous tensor for a contiguous one. Images with one channel or one position can
+    also be channels-last, which a clamp passes on.
     """
     is_plain = not (kwargs or torch.is_grad_enabled()) and (
         (node.target is F.hardtanh and _only_clamps(*args))
         or (node.target is F.batch_norm and _only_scales(*args))
     )
     if is_plain and args[0].dtype == torch.float32 and args[0].is_contiguous():
-        return args[0].new_empty(args[0].shape)
+        result = args[0].new_empty(args[0].shape)
+        if statically_known_true(sym_eq(result.stride()[1:], args[0].stride()[1:])):
+            return result
     return usual(tracer, node, args, kwargs, module)
 
 

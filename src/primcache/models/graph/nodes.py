@@ -22,6 +22,8 @@ from primcache.pytorch.tensors import dtype_of
 _NAMESPACES = (torch, F, compat.native_functions, operator)
 
 SPLITS = ("split", "split_with_sizes", "chunk", "unbind")
+DROPOUTS = {"dropout": None, "dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
+"""With the rank, if not any, of the tensors that each gives back as they are when it is idle."""
 
 _WITH_INPLACE = {
     **dict.fromkeys(("relu", "relu6", "silu", "mish", "hardswish", "hardsigmoid"), 1),
@@ -40,6 +42,8 @@ _PURE = (
     *("softmax", "matmul", "layer_norm", "group_norm", "zeros_like", "masked_fill", "all", "ne"),
     *("linear", "conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "interpolate"),
     *("adaptive_avg_pool2d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+    *("narrow", "view_as", "reshape_as", "expand_as"),
     *_WITH_INPLACE,
 )
 

@@ -14,6 +14,11 @@ from primcache.core.program import NOTHING, Kind
 from primcache.models.graph import nodes
 from primcache.models.graph.nodes import SPLITS, calls, example
 
+_RESHAPINGS = (
+    *("view", "view_as", "reshape", "reshape_as"),
+    *("flatten", "unflatten", "squeeze", "unsqueeze"),
+)
+
 
 class View(NamedTuple):
     """The fields are those of `program.Value`, but `starts` are the graph's own numbers."""
@@ -34,19 +39,28 @@ def view_of(node: Node) -> View | None:
         return _part(base, node.args[1])
     if not nodes.is_strided(base) or example(base).dtype != example(node).dtype:
         return None
-    if calls(node, "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"):
+    if calls(node, *_RESHAPINGS):
         return View(Kind.RESHAPING, base)
     if calls(node, "contiguous"):
         return None if node.kwargs or node.args[1:] else View(Kind.CONTIGUOUS, base)
-    if any(map(nodes.is_tensor, node.all_input_nodes[1:])) or node.kwargs:
+    rank = example(base).dim()
+    dims = list(range(rank))
+    if calls(node, "expand", "expand_as"):
+        dims = [NOTHING] * (example(node).dim() - rank) + dims
+        return View(Kind.ARRANGEMENT, base, dims, [1] * len(dims), [0] * rank)
+    if any(map(nodes.is_tensor, node.all_input_nodes[1:])):
         return None
-    rank, rest = example(base).dim(), _values(node.args[1:])
+    if calls(node, "narrow"):
+        bound = _values(nodes.bind(node, "input", "dim", "start", "length"))
+        if not (bound and type(bound["dim"]) is int):
+            return None
+        return _indexed(base, [*[slice(None)] * (bound["dim"] % rank), slice(bound["start"], None)])
+    if node.kwargs:
+        return None
+    rest = _values(node.args[1:])
     if calls(node, "getitem"):
         return _indexed(base, rest[0] if type(rest[0]) is tuple else rest)
-    dims = list(range(rank))
-    if calls(node, "expand"):
-        dims = [NOTHING] * (example(node).dim() - rank) + dims
-    elif calls(node, "transpose") and rank and _are_ints(rest):
+    if calls(node, "transpose") and rank and _are_ints(rest):
         dims[rest[0]], dims[rest[1]] = dims[rest[1]], dims[rest[0]]
     elif calls(node, "permute") and _are_ints(order := _unwrapped(rest)):
         dims = [dim % rank for dim in order]

@@ -18,6 +18,8 @@ from primcache.ops.softmax import LOG_SOFTMAX, SOFTMAX
 _IN_PROGRAMS = (
     *("add", "mul", "cat", "view", "reshape", "transpose", "permute", "contiguous", "getitem"),
     *("flatten", "squeeze", "unsqueeze", *nodes.SPLITS),
+    *("narrow", "view_as", "reshape_as", "expand_as"),
+    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 )
 
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,11 @@ from torch.fx import Node
 
 from primcache.core.operator import Call, Operator
 from primcache.models.graph import nodes
+from primcache.models.layers import transposed
+from primcache.models.layers.convolution import convolution
 from primcache.models.layers.images import shows_its_layout, where_faster
 from primcache.models.layers.layer import Layer
+from primcache.models.layers.linear import linear
 from primcache.ops import interpolation, pooling
 from primcache.ops.arguments import integers
 from primcache.ops.interpolation import INTERPOLATE, interpolate
@@ -32,6 +35,7 @@ _INTERPOLATION = {
     "recompute_scale_factor": None,
 }
 _LEAST_TO_POOL, _LEAST_TO_INTERPOLATE = 2**19, 2**17
+_MEANS = {rank + 2: getattr(pooling, f"adaptive_avg_pool{rank}d") for rank in (1, 2, 3)}
 
 
 @cache
@@ -129,14 +133,55 @@ def _interpolation(_: None, input: Any, *given: Any) -> Call:
     return _unasked(INTERPOLATE), (input,), attributes
 
 
-def _lower_mean(node: Node) -> None:
-    bound = nodes.bind(node, "input", "dim", keepdim=False)
+class _Mean(NamedTuple):
+    """It may be taken in turns, one dimension after another."""
+
+    source: Node
+    turns: tuple[Node, ...]
+    averaged: set[int]
+    left: list[int]
+    """For each dimension of the result, the source's."""
+
+
+def _mean_of(node: Node) -> _Mean | None:
+    bound = nodes.bind(node, "input", "dim", keepdim=False) if nodes.calls(node, "mean") else None
     if not (bound and nodes.is_inferred(node) and node.all_input_nodes == [bound["input"]]):
+        return None
+    input, rank = bound["input"], nodes.rank(bound["input"])
+    given = bound["dim"] if isinstance(bound["dim"], list | tuple) else [bound["dim"]]
+    if not (rank and given and all(type(dim) is int for dim in given)):
+        return None
+    earlier = _mean_of(input) if nodes.only_user(input) is node else None
+    if not (earlier and nodes.can_move_to(input, node)):
+        earlier = _Mean(input, (), set(), [*range(rank)])
+    dims = {earlier.left[dim] for dim in given}
+    left = [dim for dim in earlier.left if bound["keepdim"] or dim not in dims]
+    return _Mean(earlier.source, (node, *earlier.turns), earlier.averaged | dims, left)
+
+
+def _has_positions_last(node: Node) -> bool:
+    """Whether it is a convolution's result, but for steps that keep its batch and channels first.
+
+    Otherwise three dimensions may as well be a transformer's, whose norms take means of features.
+    """
+    while node.target not in (convolution, transposed.conv_transpose):
+        source = next(filter(nodes.is_tensor, node.all_input_nodes), None)
+        if source is None or node.target is linear or nodes.calls(node, "transpose", "permute"):
+            return False
+        node = source
+    return True
+
+
+def _lower_mean(node: Node) -> None:
+    if (mean := _mean_of(node)) is None:
         return
-    source, dims, result = nodes.form(bound["input"]), bound["dim"], nodes.example(node)
-    if not (source and len(source.shape) == 4 and source.numel and isinstance(dims, list | tuple)):
+    input, result = mean.source, nodes.example(node)
+    source, rank = nodes.form(input), nodes.rank(input) or 0
+    if not (source and source.numel and rank in _MEANS and mean.averaged == {*range(2, rank)}):
         return
-    if sorted(dim % 4 for dim in dims) != [2, 3] or not result.is_contiguous():
+    if not result.is_contiguous() or result.dim() not in (2, rank):
+        return
+    if rank == 3 and not _has_positions_last(input):
         return
 
     def insert(value: Tensor, function: Callable[..., Tensor], *arguments: Any) -> Node:
@@ -145,15 +190,14 @@ def _lower_mean(node: Node) -> None:
         new.meta = {**node.meta, "example_value": value, "is_primcache": True}
         return new
 
-    flat = result.flatten(1)
-    pooled = insert(flat[..., None, None], pooling.adaptive_avg_pool2d, bound["input"], 1)
-    if bound["keepdim"]:
+    flat, ones = result.flatten(1), (..., *[None] * (rank - 2))
+    pooled = insert(flat[ones], _MEANS[rank], input, 1)
+    if result.dim() == rank:
         # Strides of sizes of 1 decide later layouts, and a pool's may not be those of a mean.
-        nodes.replace(
-            node, operator.getitem, insert(flat, torch.flatten, pooled, 1), (..., None, None)
-        )
+        nodes.replace(node, operator.getitem, insert(flat, torch.flatten, pooled, 1), ones)
     else:
         nodes.replace(node, torch.flatten, pooled, 1)
+    nodes.erase_unused(*mean.turns)
 
 
 _KINDS: Sequence[Any] = (

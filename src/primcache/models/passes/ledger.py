@@ -94,7 +94,7 @@ class Ledger:
         setbacks.note("trace", lambda: _describe_trace(self._given, self._traced))
         for node in self._traced:
             # Unless a node of the same module outlives the rewrites.
-            if nodes.calls(node, "dropout") or nodes.calls(node, "to", "float", "type_as"):
+            if nodes.calls(node, *nodes.DROPOUTS, "to", "float", "type_as"):
                 self._set(node, Fate(False, "dropped: it changes nothing"), replaces=False)
             else:
                 self._set(node, Fate(True, "fused into a neighbour"))

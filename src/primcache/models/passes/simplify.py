@@ -36,11 +36,12 @@ def announce_dual_levels(graph: Graph) -> None:
 
 
 def drop_idle_dropout(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=F.dropout):
-        bound = nodes.bind(node, "input", p=0.5, training=True, inplace=False)
-        if bound and bound["training"] is False:
-            node.replace_all_uses_with(bound["input"])
-            graph.erase_node(node)
+    for name, rank in nodes.DROPOUTS.items():
+        for node in graph.find_nodes(op="call_function", target=getattr(F, name)):
+            bound = nodes.bind(node, "input", p=0.5, training=True, inplace=False)
+            if bound and bound["training"] is False and rank in (None, nodes.rank(node)):
+                node.replace_all_uses_with(bound["input"])
+                graph.erase_node(node)
 
 
 def drop_idle_casts(graph: Graph) -> None:

@@ -25,6 +25,7 @@ from primcache.models.layers import LAYERS
 from primcache.models.programs import glue
 from primcache.models.programs.joining import Joins
 from primcache.models.programs.runner import Inputs
+from primcache.models.programs.shuffling import add_shuffle, shuffle_of
 from primcache.models.programs.values import PARTS, Bias, Constant, Values, order_of, traced
 from primcache.models.weights.registry import Source
 from primcache.ops.decoder import CAT
@@ -84,6 +85,10 @@ class _Builder:
 
     def _add(self, node: Node) -> None:
         """Views are added as they are read."""
+        if shuffle := shuffle_of(node):
+            index = add_shuffle(self._values, node, shuffle, self._index_of(shuffle.source))
+            self._note(node, index)
+            return
         positional, named = self._arguments(node)
         if make := glue.call_of(node):
             call = make(*positional, **named)

@@ -20,6 +20,7 @@ from primcache.models.layers import LAYERS
 from primcache.models.programs import glue
 from primcache.models.programs.building import build
 from primcache.models.programs.runner import Runner
+from primcache.models.programs.shuffling import shuffle_of
 
 _RESHAPING_IN_PLACE = (
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
@@ -42,7 +43,7 @@ class _Group:
 
     def take(self, node: Node) -> bool:
         reads_a_member = any(source in self.members for source in node.all_input_nodes)
-        if _is_layer(node) or (reads_a_member and glue.call_of(node)):
+        if _is_layer(node) or (reads_a_member and (glue.call_of(node) or shuffle_of(node))):
             if not self._has_sizes(node):
                 return False
             self.steps.append(node)

@@ -126,9 +126,19 @@ class Values:
         return self.arranged(base, shape, order, [1] * rank, [0] * rank)
 
     def copied_if_need_be(self, node: Node, kind: Kind, base: int, shape: Sequence[Any]) -> int:
-        operands = [base, *[NOTHING] * (len(CAT.operands) - 1)]
+        operands = _only_part(base)
         step = self.step(node, CAT, operands, (0,), is_glue=True)
         return self.add(Value(kind, operands, (), step), shape)
+
+    def reshaped(self, node: Node, base: int, shape: Sequence[Any]) -> int:
+        return self.copied_if_need_be(node, Kind.RESHAPING, base, shape)
+
+    def copy(self, node: Node, base: int) -> int:
+        """A contiguous one, whatever the strides."""
+        shape, operands = self.shapes[base], _only_part(base)
+        step = self.step(node, CAT, operands, (0,), is_glue=True)
+        step = step._replace(order=tuple(range(len(shape))))
+        return self.add(Value(Kind.CALL, operands, (), step), shape)
 
     def in_order(self, node: Node, base: int, order: Dims) -> int:
         """The same tensor, dense with its dimensions in this order."""
@@ -164,6 +174,10 @@ class Values:
             for it in each(Source)
         ]
         return program, Inputs(each(Node), [it.value for it in each(Constant)], sources)
+
+
+def _only_part(part: int) -> list[int]:
+    return [part, *[NOTHING] * (len(CAT.operands) - 1)]
 
 
 def traced(node: Node) -> Meta:

@@ -7,6 +7,7 @@ from support.routes import has, on_default_kernels
 from torch import nn
 
 import primcache
+from primcache.models.capture import traces
 
 pytestmark = pytest.mark.skipif(not has("AVX2"), reason="convolutions are then oneDNN's")
 
@@ -78,3 +79,14 @@ def test_a_clamp_passes_on_the_layout_of_one_channel():
     with on_default_kernels():
         actual = primcache.optimize(model, compile=True)(input)
     torch.testing.assert_close(actual, expected, check_stride=True)
+
+
+def test_a_new_length_of_a_pooled_signal_takes_no_trace(crossings):
+    pools = nn.MaxPool1d(2), nn.MaxPool1d((3,), 2, 1, 2, ceil_mode=True)
+    model = nn.Sequential(nn.Conv1d(3, 4, 1), *pools, nn.Conv1d(4, 2, 1)).eval()
+    inputs = [torch.randn(2, 3, length) for length in (40, 53, 78)]
+    expected = [*map(model, inputs)]
+    primcache.optimize(model, compile=True)
+    with on_default_kernels():
+        torch.testing.assert_close([*map(model, inputs)], expected, check_stride=True)
+    assert (len(crossings), traces.blocks[model].made) == (3, 1)

@@ -136,20 +136,51 @@ def _select_convolution(usual: Any, input: Any, weight: Any, **options: Any) -> 
 def _run_on_examples(
     usual: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any
 ) -> Any:
-    """Taking these apart on symbolic sizes would be a third of a convolutional network's trace.
+    """Gives the examples that torch is slow to work out, or for which it would fix a size."""
+    result = None
+    if not torch.is_grad_enabled():
+        if node.target is F.max_pool1d or node.target is torch.max_pool1d:
+            result = _pooled(*args, **kwargs)
+        elif not kwargs and (
+            (node.target is F.hardtanh and _only_clamps(*args))
+            or (node.target is F.batch_norm and _only_scales(*args))
+        ):
+            result = _alike(args[0])
+    return usual(tracer, node, args, kwargs, module) if result is None else result
+
+
+def _pooled(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """torch's ``max_pool1d`` fixes the length, so that each new one would take a trace."""
+    if return_indices or input.device.type != "cpu" or input.dim() not in (2, 3):
+        return None
+    given = kernel_size, stride or kernel_size, padding, dilation
+    window, hop, border, gap = [
+        (first, *it) if isinstance(it, list | tuple) else (first, it)
+        for first, it in zip((1, 1, 0, 1), given, strict=True)
+    ]
+    pooled = torch.max_pool2d(input.unsqueeze(-2), window, hop, border, gap, ceil_mode)
+    return pooled.new_empty((*input.shape[:-1], pooled.shape[-1]))
+
+
+def _alike(input: Any) -> Any:
+    """Taking clamps and batch norms apart would be a third of a convolutional network's trace.
 
     Both give a contiguous tensor for a contiguous one. Images with one channel or one position can
     also be channels-last, which a clamp passes on.
     """
-    is_plain = not (kwargs or torch.is_grad_enabled()) and (
-        (node.target is F.hardtanh and _only_clamps(*args))
-        or (node.target is F.batch_norm and _only_scales(*args))
-    )
-    if is_plain and args[0].dtype == torch.float32 and args[0].is_contiguous():
-        result = args[0].new_empty(args[0].shape)
-        if statically_known_true(sym_eq(result.stride()[1:], args[0].stride()[1:])):
-            return result
-    return usual(tracer, node, args, kwargs, module)
+    if input.dtype != torch.float32 or not input.is_contiguous():
+        return None
+    result = input.new_empty(input.shape)
+    is_alike = statically_known_true(sym_eq(result.stride()[1:], input.stride()[1:]))
+    return result if is_alike else None
 
 
 def _only_clamps(_: Any, low: Any = -1, high: Any = 1, inplace: Any = False) -> bool:

@@ -71,8 +71,12 @@ function(build_kernels isa lanes)
   target_compile_definitions(${isa} PRIVATE PC_ISA=${isa} PC_LANES=${lanes})
   # A kernel says where it fuses a multiplication and an addition, since torch's rounding matters.
   target_compile_options(${isa} PRIVATE -ffp-contract=off ${ARGN})
-  target_link_libraries(_native PRIVATE $<TARGET_OBJECTS:${isa}>)
+  target_link_libraries(_native PRIVATE "$<FILTER:$<TARGET_OBJECTS:${isa}>,EXCLUDE,cmake_pch>")
   add_dependencies(_native ${isa})
+  # Elsewhere this would keep ccache from sharing objects between trees.
+  if(PRIMCACHE_SANITIZE)
+    target_precompile_headers(${isa} PRIVATE runtime/step.hpp kernels/formats/elements.hpp)
+  endif()
 endfunction()
 build_kernels(portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -48,7 +48,7 @@ def by_ours(function, *arguments, **options):
 def test_any_linear(isa, sizes, options, activation):
     (rows, inner, columns), (transposed, has_bias, has_residual, is_odd) = sizes, options
     input, weight = torch.randn(rows, inner), torch.randn(columns, inner)
-    stored = nn.Parameter(weight.T.contiguous() if transposed else weight)
+    stored = nn.Parameter(weight.T.contiguous() if transposed else weight.clone())
     bias = torch.randn(columns) if has_bias else None
     fused = {
         "activation": activation,
@@ -124,7 +124,9 @@ def test_any_convolution(isa, drawn, residual_layout, activation):
         "residual": residual_layout(torch.randn_like(plain)) if residual_layout else None,
     }
     with on_route(isa):
-        actual = by_ours(convolution, input, nn.Parameter(weight), bias, (*geometry, 1), **fused)
+        actual = by_ours(
+            convolution, input, nn.Parameter(weight.clone()), bias, (*geometry, 1), **fused
+        )
     assert_product(actual, name, input, weight, bias, length=weight[0].numel(), **options, **fused)
 
 
@@ -135,7 +137,7 @@ def test_special_values_land_where_torch_has_them_with_no_repair(activation, spe
     input[0, 4, 8, 3] = weight[7, 2, 0, 0] = special
     before, geometry = primcache.stats(), (2, 1, 1, 1)
     actual = by_ours(
-        convolution, input, nn.Parameter(weight), None, geometry, activation=activation
+        convolution, input, nn.Parameter(weight.clone()), None, geometry, activation=activation
     )
     exact = F.conv2d(input.double(), weight.double(), None, *geometry)
     assert_same_specials(actual, exact.relu() if activation else exact)

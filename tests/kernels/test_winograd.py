@@ -59,7 +59,7 @@ def test_any_convolution_is_within_the_bound(shape, outputs, padding, options, i
     activation = "relu" if has_relu else None
     given = (bias if has_bias else None), padding, (residual if has_residual else None), activation
     with on_route(isa):
-        actual = convolve(input, nn.Parameter(weight), *given)
+        actual = convolve(input, nn.Parameter(weight.clone()), *given)
 
     assert_same_format(actual, eager)
     operands = input.double(), weight.double(), bias.double()
@@ -75,7 +75,7 @@ def test_16_bits_are_rounded_once(isa, dtype):
     shapes = (2, 80, 7, 9), (70, 80, 3, 3), (70,), (2, 70, 7, 9)
     input, weight, bias, residual = (torch.randn(shape).to(dtype) for shape in shapes)
     with on_route(isa):
-        actual = convolve(input, nn.Parameter(weight), bias, 1, residual, "gelu")
+        actual = convolve(input, nn.Parameter(weight.clone()), bias, 1, residual, "gelu")
         wide = nn.Parameter(weight.float()), bias.float(), 1, residual.float(), "gelu"
         assert torch.equal(actual, convolve(input.float(), *wide).to(dtype))
 
@@ -83,7 +83,10 @@ def test_16_bits_are_rounded_once(isa, dtype):
 def test_is_as_accurate_as_eager():
     input, weight = torch.randn(1, 128, 20, 20).relu(), torch.randn(128, 128, 3, 3)
     exact = F.conv2d(input.double(), weight.double(), padding=1)
-    ours, eager = convolve(input, nn.Parameter(weight), None, 1), F.conv2d(input, weight, padding=1)
+    ours, eager = (
+        convolve(input, nn.Parameter(weight.clone()), None, 1),
+        F.conv2d(input, weight, padding=1),
+    )
     assert (ours - exact).norm() < 3 * (eager - exact).norm()
 
 
@@ -92,7 +95,7 @@ def test_is_as_accurate_as_eager():
 def test_special_values_reach_only_their_own_windows(special, activation):
     input, weight = torch.randn(1, 64, 9, 8), torch.randn(64, 64, 3, 3) / 100
     input[0, 5, 3:5, 4] = special  # two of 3e38 overflow in the transform, but not in eager
-    actual = convolve(input, nn.Parameter(weight), None, 1, activation=activation)
+    actual = convolve(input, nn.Parameter(weight.clone()), None, 1, activation=activation)
     eager = by_torch("conv2d", input, weight, padding=1, activation=activation)
     assert_same_specials(actual, eager)
     torch.testing.assert_close(actual[..., :3], eager[..., :3])

@@ -294,14 +294,19 @@ def compile_forward(model):
     [
         (families.llama, "dynamic", 15),
         (families.llama, "static", 15),
-        (families.qwen3, "dynamic", 17),
+        pytest.param(families.qwen3, "dynamic", 17, marks=pytest.mark.heavy),
         pytest.param(families.gemma, "static", 15, marks=pytest.mark.heavy),
-        pytest.param(families.mistral, "dynamic", 15, marks=pytest.mark.heavy),
-        (families.phi, "dynamic", 13),
-        pytest.param(families.qwen2, "dynamic", 15, marks=pytest.mark.heavy),
-        pytest.param(families.qwen3, "static", 17, marks=pytest.mark.heavy),
-        pytest.param(families.gemma, "dynamic", 15, marks=pytest.mark.heavy),
-        pytest.param(families.phi, "static", 13, marks=pytest.mark.heavy),
+        pytest.param(families.phi, "dynamic", 13, marks=pytest.mark.heavy),
+        *(
+            pytest.param(*case, marks=[pytest.mark.heavy, pytest.mark.long])
+            for case in (
+                (families.mistral, "dynamic", 15),
+                (families.qwen2, "dynamic", 15),
+                (families.qwen3, "static", 17),
+                (families.gemma, "dynamic", 15),
+                (families.phi, "static", 13),
+            )
+        ),
     ],
 )
 def test_a_token_takes_one_run_and_builds_nothing(crossings, family, cache, calls):

@@ -15,7 +15,7 @@ from torch import nn
 import primcache
 from primcache.pytorch.dispatch import Hooks
 
-SEEDS = 150 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 4
+SEEDS = {"brief": 1, "long": 150}.get(os.environ.get("HYPOTHESIS_PROFILE"), 4)
 
 pytestmark = pytest.mark.skipif(not has("AVX2"), reason="convolutions are then oneDNN's")
 

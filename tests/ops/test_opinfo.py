@@ -88,7 +88,8 @@ def _check(info, sample):
     if _overwrites(sample):
         assert_matches(invoke(function, mapped(sample, torch.clone)), eager, exact, **tolerances)
         return
-    assert_matches(invoke(function, sample), eager, exact, **tolerances)
+    plain = invoke(function, sample)
+    assert_matches(plain, eager, exact, **tolerances)
 
     destinations = []
     if "out" in inspect.signature(function).parameters:
@@ -107,7 +108,8 @@ def _check(info, sample):
             assert_same_bits(out, sample.input)
     for out, returned in destinations:
         assert returned is out
-        assert_matches(out, eager, exact, **tolerances, check_format=False)
+        if not torch.equal(out, plain):
+            assert_matches(out, eager, exact, **tolerances, check_format=False)
 
 
 def _overwrites(sample):

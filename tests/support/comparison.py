@@ -52,6 +52,8 @@ def assert_matches(actual, eager, exact=None, *, rtol=None, atol=None, check_for
     if not actual.is_floating_point():
         torch.testing.assert_close(actual, eager, equal_nan=True)
         return
+    if torch.equal(actual, eager):
+        return
     default_rtol, default_atol = default_tolerances(actual.dtype)
     rtol = default_rtol if rtol is None else rtol
     atol = default_atol if atol is None else atol

@@ -88,7 +88,9 @@ def machine() -> str:
     from primcache.core import library
 
     onednn = library.loaded()
-    build = f"oneDNN {onednn.version} ({onednn.isa})" if onednn else "no oneDNN"
+    if onednn is None:
+        raise SystemExit("expected a usable oneDNN, got none: only fallbacks would be timed")
+    build = f"oneDNN {onednn.version} ({onednn.isa})"
     software = f"torch {torch.__version__}, {build}, our kernels for {our_instructions()}"
     return f"{processor()}, {torch.get_num_threads()} threads, {software}"
 

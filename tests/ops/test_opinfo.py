@@ -108,7 +108,7 @@ def _check(info, sample):
             assert_same_bits(out, sample.input)
     for out, returned in destinations:
         assert returned is out
-        if not torch.equal(out, plain):
+        if not (out.is_floating_point() and torch.equal(out, plain)):
             assert_matches(out, eager, exact, **tolerances, check_format=False)
 
 

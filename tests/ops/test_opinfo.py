@@ -10,7 +10,12 @@ import torch
 from support import opinfo
 from support.attention import Call, rounding_of
 from support.calls import NOT_IN_ONEDNN
-from support.comparison import assert_matches, assert_same_bits, softmax_tolerances
+from support.comparison import (
+    are_surely_equal,
+    assert_matches,
+    assert_same_bits,
+    softmax_tolerances,
+)
 from support.opinfo import INFOS, invoke, label, mapped, name_of, ours
 from support.outcomes import on_route
 from support.pointwise import EVERY_ROUTE, NAMES, OWN_DTYPES
@@ -108,7 +113,7 @@ def _check(info, sample):
             assert_same_bits(out, sample.input)
     for out, returned in destinations:
         assert returned is out
-        if not (out.is_floating_point() and torch.equal(out, plain)):
+        if not are_surely_equal(out, plain):
             assert_matches(out, eager, exact, **tolerances, check_format=False)
 
 

@@ -38,6 +38,11 @@ def assert_same_format(actual, eager):
         )
 
 
+def are_surely_equal(actual, expected):
+    """Spares a slow comparison. ``torch.equal`` lacks the 8-bit floats and complex32."""
+    return actual.is_floating_point() and actual.itemsize > 1 and torch.equal(actual, expected)
+
+
 def assert_matches(actual, eager, exact=None, *, rtol=None, atol=None, check_format=True):
     """Asserts that `actual` is torch's answer.
 
@@ -52,7 +57,7 @@ def assert_matches(actual, eager, exact=None, *, rtol=None, atol=None, check_for
     if not actual.is_floating_point():
         torch.testing.assert_close(actual, eager, equal_nan=True)
         return
-    if torch.equal(actual, eager):
+    if are_surely_equal(actual, eager):
         return
     default_rtol, default_atol = default_tolerances(actual.dtype)
     rtol = default_rtol if rtol is None else rtol

@@ -55,9 +55,7 @@ class Joins:
             joined = parts[first : first + most]
             length = sum(values.shapes[part][dim] for part in joined)
             place = room if joined == parts else self._part(room, dim, start, length)
-            operands = [*joined, *[NOTHING] * (most - len(joined))]
-            step = values.step(cat, CAT, operands, (dim,), is_glue=True)
-            call = Value(Kind.CALL, operands, (), step._replace(destination=place))
+            call = values.joined(cat, Kind.CALL, joined, dim, destination=place)
             filled = values.add(call, values.shapes[place])
             whole, start = filled if place == room else room, start + length
         if order != order_of(cat):

@@ -125,20 +125,24 @@ class Values:
         shape = [self.shapes[base][dim] for dim in order]
         return self.arranged(base, shape, order, [1] * rank, [0] * rank)
 
+    def joined(
+        self, node: Node, kind: Kind, parts: Sequence[int], dim: int = 0, **fields: Any
+    ) -> Value:
+        """A value whose step copies parts side by side. `fields` replace those of the step."""
+        operands = [*parts, *[NOTHING] * (len(CAT.operands) - len(parts))]
+        step = self.step(node, CAT, operands, (dim,), is_glue=True)
+        return Value(kind, operands, (), step._replace(**fields))
+
     def copied_if_need_be(self, node: Node, kind: Kind, base: int, shape: Sequence[Any]) -> int:
-        operands = _only_part(base)
-        step = self.step(node, CAT, operands, (0,), is_glue=True)
-        return self.add(Value(kind, operands, (), step), shape)
+        return self.add(self.joined(node, kind, [base]), shape)
 
     def reshaped(self, node: Node, base: int, shape: Sequence[Any]) -> int:
         return self.copied_if_need_be(node, Kind.RESHAPING, base, shape)
 
     def copy(self, node: Node, base: int) -> int:
         """A contiguous one, whatever the strides."""
-        shape, operands = self.shapes[base], _only_part(base)
-        step = self.step(node, CAT, operands, (0,), is_glue=True)
-        step = step._replace(order=tuple(range(len(shape))))
-        return self.add(Value(Kind.CALL, operands, (), step), shape)
+        shape = self.shapes[base]
+        return self.add(self.joined(node, Kind.CALL, [base], order=tuple(range(len(shape)))), shape)
 
     def in_order(self, node: Node, base: int, order: Dims) -> int:
         """The same tensor, dense with its dimensions in this order."""
@@ -174,10 +178,6 @@ class Values:
             for it in each(Source)
         ]
         return program, Inputs(each(Node), [it.value for it in each(Constant)], sources)
-
-
-def _only_part(part: int) -> list[int]:
-    return [part, *[NOTHING] * (len(CAT.operands) - 1)]
 
 
 def traced(node: Node) -> Meta:
